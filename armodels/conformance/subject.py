@@ -1,0 +1,74 @@
+"""The networks and inputs that the probes work on."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from armodels.core.condition import NO_LABEL, Condition
+from armodels.core.domain import Domain
+from armodels.core.network import Network
+from armodels.core.options import Options
+from armodels.models.ngram import NGram
+
+WORK = 2e10  # weights x tokens that one probe may spend
+
+
+@dataclass(frozen=True)
+class Subject:
+    kind: type[Network]
+    config: Options
+    domain: Domain
+
+    def build(self) -> Network:
+        return self.kind(self.config, self.domain).eval()
+
+    def shrunk(self, vocab: int, rows: int, columns: int) -> "Subject":
+        """The same network over fewer tokens and, if it makes images, smaller ones."""
+        domain = self.domain
+        grid = domain.grid and (min(rows, domain.grid[0]), min(columns, domain.grid[1]), domain.grid[2])
+        vocab = min(vocab, domain.vocab)
+        start = None if domain.start is None else vocab - 1
+        return replace(self, domain=replace(domain, vocab=vocab, grid=grid, start=start))
+
+    def randomised(self, gain: float = 1.0) -> tuple[Network, Tensor]:
+        """A float64 network with every weight random, since a layer of zeros would pass anything; and a row for it."""
+        network = randomise(self.build().double(), gain)
+        row = torch.randint(self.domain.vocab, (1, probe_length(network)))
+        if isinstance(network, NGram):  # its weights are counts: give it this row, with many variations
+            rows = row.repeat(64, 1)
+            network.count(torch.where(torch.rand(rows.shape) < 0.15, torch.randint_like(rows, self.domain.vocab), rows))
+        return network, row
+
+
+@torch.no_grad()
+def randomise(network: Network, gain: float = 1.0) -> Network:
+    for name, weight in network.named_parameters():
+        if weight.ndim > 1:
+            weight.normal_(0, gain * weight[0].numel() ** -0.5)
+        else:
+            weight.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)  # a norm's gain, or a bias
+    return network
+
+
+def probe_length(network: Network) -> int:
+    """A whole image; or enough tokens that windows slide, and that ring buffers wrap around."""
+    return network.domain.length or (network.receptive_field or 16) * 3 // 2 + 8
+
+
+def random_condition(domain: Domain, rows: int, length: int) -> Condition:
+    label = torch.arange(rows) % (domain.labels + 1) if domain.labels else None
+    frames = torch.randn(rows, length // domain.hop + 1, domain.mels) * 2.5 - 5 if domain.mels else None
+    return Condition(None if label is None else torch.where(label == domain.labels, NO_LABEL, label), frames)
+
+
+def affordable(positions: Tensor, network: Network, length: int) -> list[int]:
+    """All `positions`, or for a large network the first, the last and a random choice of the others."""
+    weights = sum(weight.numel() for weight in network.parameters()) + network.head.size * 16
+    count = max(24, int(WORK / (weights * length)))
+    if len(positions) <= count:
+        return positions.tolist()
+    middle = positions[8:-8]
+    return sorted(
+        torch.cat([positions[:8], middle[torch.randperm(len(middle))[: count - 16]], positions[-8:]]).tolist()
+    )

@@ -1,0 +1,1 @@
+"""The network interface, heads, loss and masks. Imports nothing else of armodels."""

@@ -1,0 +1,59 @@
+"""Everything that keeps the future hidden: the shift, and the attention, dilated and 2-D masks.
+
+Convolutions here are masked by shape, not by zeroed weights: a tap that would see the future doesn't exist.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def shift(x: Tensor, by: int = 1, dim: int = 1) -> Tensor:
+    """Move `x` later by `by` places along `dim`, so that place i holds x[i - by]. Zeros come in."""
+    size = x.shape[dim]
+    by = min(by, size)
+    return F.pad(x.narrow(dim, 0, size - by), [0, 0] * (x.ndim - 1 - dim) + [by, 0])
+
+
+def shift_tokens(tokens: Tensor, first: Tensor) -> Tensor:
+    """The inputs that predict `tokens`: each token's predecessor, with `first` (batch,) before the row."""
+    return torch.cat([first[:, None], tokens[:, :-1]], dim=1)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
+    """Fused attention in which each query sees the keys up to its own. The queries are the last of the keys.
+
+    Shapes are (batch, heads, positions, head width); keys and values may have fewer heads.
+
+        x . . .
+        x x . .
+        x x x .
+        x x x x
+    """
+    queries, keys = query.shape[2], key.shape[2]
+    mask = None
+    if 1 < queries < keys:  # is_causal would align the triangle with the first key, not the last
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+    causal, grouped = bool(queries == keys), bool(query.shape[1] != key.shape[1])
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal, enable_gqa=grouped)
+
+
+def dilated_taps(x: Tensor, dilation: int) -> Tensor:
+    """What a causal convolution of size 2 sees at each place of (batch, time, width): x[t - dilation], then x[t].
+
+    x . . . x . . .      (dilation 4)
+            t
+    """
+    return torch.cat([shift(x, dilation), x], dim=-1)
+
+
+def convolve_rows(x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
+    """A 2-D convolution over (batch, rows, columns, width) that sees its own row and those above, never below.
+
+    x x x      (a 2 x 3 kernel; o is the output's place)
+    x o x
+    . . .
+    """
+    above, side = (weight.shape[2] - 1) * dilation, weight.shape[3] // 2 * dilation
+    padded = F.pad(x, (0, 0, 0, 0, above, 0)).permute(0, 3, 1, 2)
+    return F.conv2d(padded, weight, bias, padding=(0, side), dilation=dilation).permute(0, 2, 3, 1)

@@ -1,0 +1,172 @@
+"""The interface that every autoregressive network implements."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from armodels.core.condition import UNCONDITIONAL, Condition
+from armodels.core.distributions import Distribution
+from armodels.core.domain import Domain
+from armodels.core.heads import Head
+from armodels.core.masks import shift, shift_tokens
+from armodels.core.options import Options
+
+HEAD_BLOCK = 1 << 24  # distribution parameters held at once when scoring
+
+
+@dataclass(kw_only=True)
+class Cache:
+    """Preallocated sampling state, owned by the caller. Each network adds its tensors in a subclass."""
+
+    condition: Condition
+    position: int = 0
+    """Tokens consumed so far."""
+
+    def tensors(self) -> Iterator[Tensor]:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            yield from (part for part in (value if isinstance(value, list) else [value]) if isinstance(part, Tensor))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+
+class Network(nn.Module):
+    """p(x) = prod p(x_i | x_<i), over rows of integer tokens.
+
+    A subclass sets `head` and writes `features`, which is enough to train, score and sample with the naive engine.
+    `new_cache`, `prefill` and `step` add the cached engine.
+    """
+
+    Config: ClassVar[type[Options]] = Options
+    head: Head
+
+    def __init__(self, config: Any, domain: Domain) -> None:
+        super().__init__()
+        self.config = config
+        self.domain = domain
+
+    def features(self, tokens: Tensor, condition: Condition) -> Tensor:
+        """(batch, steps, width): at each step, a function of the tokens of earlier steps alone."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tensor, condition: Condition = UNCONDITIONAL) -> Distribution:
+        """At position i, the distribution of token i given the tokens before it."""
+        whole = self._whole_steps(tokens)
+        distribution = self.head(self.features(whole, condition), whole)
+        return distribution.with_params(distribution.params[:, : tokens.shape[1]])
+
+    def log_prob(self, tokens: Tensor, condition: Condition = UNCONDITIONAL) -> Tensor:
+        """`forward(tokens).log_prob(tokens)`, without holding a large vocabulary's logits for every position."""
+        whole = self._whole_steps(tokens)
+        channels = self.head.channels
+        steps = max(1, HEAD_BLOCK // (len(tokens) * channels * self.head.size))
+        features = self.features(whole, condition)
+        if torch.is_grad_enabled() or features.shape[1] <= steps:
+            scores = self.head(features, whole).log_prob(whole)
+        else:
+            blocks = zip(features.split(steps, dim=1), whole.split(steps * channels, dim=1), strict=True)
+            scores = torch.cat([self.head(block, part).log_prob(part) for block, part in blocks], dim=1)
+        if self.domain.first_given and condition.before is None:
+            scores = F.pad(scores[:, 1:], (1, 0))
+        return scores[:, : tokens.shape[1]]
+
+    def _whole_steps(self, tokens: Tensor) -> Tensor:
+        missing = -tokens.shape[1] % self.head.channels
+        return F.pad(tokens, (0, missing)) if missing else tokens
+
+    def new_cache(self, batch: int, length: int, condition: Condition = UNCONDITIONAL) -> Any:
+        """An empty cache for `batch` rows of at most `length` tokens."""
+        raise NotImplementedError
+
+    def prefill(self, tokens: Tensor, cache: Any) -> Distribution:
+        """Fill an empty cache with `tokens` (batch, any length, even 0). Gives the next token's distribution."""
+        raise NotImplementedError
+
+    def step(self, token: Tensor, cache: Any) -> Distribution:
+        """Consume one `token` (batch,). Gives the next token's distribution."""
+        raise NotImplementedError
+
+    @property
+    def has_cache(self) -> bool:
+        return type(self).new_cache is not Network.new_cache
+
+    @property
+    def receptive_field(self) -> int | None:
+        """How many tokens back a prediction can see. None means all of them."""
+        return None
+
+    def windows(self, span: int) -> tuple[int, int] | None:
+        """The length and overlap of windows, about `span` long, that score a row exactly. None: don't cut rows."""
+        if self.receptive_field is None or self.domain.grid is not None:
+            return None
+        overlap = self.receptive_field - 1  # `Condition.before` supplies one more
+        return max(span, 2 * overlap), overlap
+
+    def sees(self, position: int) -> Tensor:
+        """(position,) bool: the earlier tokens that the prediction at `position` depends on."""
+        return position - torch.arange(position) <= (self.receptive_field or position)
+
+    def describe_reach(self) -> str:
+        reach = self.receptive_field
+        return "unlimited context" if reach is None else f"receptive field {reach:,} tokens"
+
+    @property
+    def device(self) -> torch.device:
+        return self._any_weight().device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._any_weight().dtype
+
+    def _any_weight(self) -> Tensor:
+        first = next(self.parameters(), None)
+        return next(buffer for buffer in self.buffers() if buffer.is_floating_point()) if first is None else first
+
+
+class SequenceNetwork(Network):
+    """A network that reads a row left to right. The shift is done here, so a subclass never sees its target."""
+
+    @property
+    def start(self) -> int:
+        """The input that stands before a sequence."""
+        return self.domain.vocab if self.domain.start is None else self.domain.start
+
+    @property
+    def inputs(self) -> int:
+        """How many distinct inputs there are: the vocabulary and the start."""
+        return self.domain.vocab if self.domain.first_given else max(self.domain.vocab, self.start + 1)
+
+    def read(self, inputs: Tensor, condition: Condition) -> Tensor:
+        """(batch, length, width) features: at position i, a function of inputs 0 to i."""
+        raise NotImplementedError
+
+    def read_next(self, inputs: Tensor, cache: Any) -> Tensor:
+        """Append `inputs` (batch, length) to the `cache.position` already read. Gives the last one's features."""
+        raise NotImplementedError
+
+    def features(self, tokens: Tensor, condition: Condition) -> Tensor:
+        if self.domain.first_given and condition.before is None:
+            return shift(self.read(tokens, condition))
+        return self.read(shift_tokens(tokens, self._first(tokens, condition)), condition)
+
+    def prefill(self, tokens: Tensor, cache: Any) -> Distribution:
+        if not self.domain.first_given:
+            tokens = torch.cat([self._first(tokens, cache.condition)[:, None], tokens], dim=1)
+        return self._advance(tokens, cache)
+
+    def step(self, token: Tensor, cache: Any) -> Distribution:
+        return self._advance(token[:, None], cache)
+
+    def _first(self, tokens: Tensor, condition: Condition) -> Tensor:
+        return tokens.new_full((len(tokens),), self.start) if condition.before is None else condition.before
+
+    def _advance(self, inputs: Tensor, cache: Cache) -> Distribution:
+        features = self.read_next(inputs, cache)
+        cache.position += inputs.shape[1]
+        return self.head.next(features)

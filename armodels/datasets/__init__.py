@@ -1,0 +1,1 @@
+"""From files to batches: finding, splitting, encoding and cutting data."""

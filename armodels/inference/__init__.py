@@ -1,0 +1,1 @@
+"""The loaded model: checkpoints, sampling requests, scoring and Hugging Face."""

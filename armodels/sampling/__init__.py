@@ -1,0 +1,1 @@
+"""The one sampler: its loop, noise, controls, stopping rules and engines."""

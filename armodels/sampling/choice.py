@@ -1,0 +1,23 @@
+"""Choosing an engine."""
+
+from typing import Literal
+
+from armodels.core.errors import UserError
+from armodels.core.network import Network
+from armodels.sampling.engine import CachedEngine, Engine, NaiveEngine
+
+EngineName = Literal["auto", "fused", "cached", "naive"]
+ENGINES: tuple[type[Engine], ...] = (CachedEngine, NaiveEngine)  # fastest first
+
+
+def engines_for(network: Network) -> list[type[Engine]]:
+    return [engine for engine in ENGINES if engine.refusal(network) is None]
+
+
+def choose_engine(name: EngineName, network: Network) -> type[Engine]:
+    """The fastest engine that serves `network`, or the one named. A named engine is never substituted."""
+    for engine in engines_for(network):
+        if name in ("auto", engine.name):
+            return engine
+    reasons = [engine.refusal(network) for engine in ENGINES if engine.name == name]
+    raise UserError(f"engine={name} can't sample this model: {'; '.join(filter(None, reasons))}. Use engine=auto.")

@@ -1,0 +1,113 @@
+"""The sampling loop: rows into batches, batches into chunks."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import psutil
+import torch
+from torch import Tensor
+
+from armodels.core.condition import Condition
+from armodels.core.errors import UserError
+from armodels.core.network import Network
+from armodels.sampling.controls import Controls
+from armodels.sampling.engine import FREE, Engine, Job
+from armodels.sampling.noise import uniform
+from armodels.sampling.stopping import Reason, Rule
+
+CHUNK_SECONDS = 0.05  # short enough for streaming, stop rules and Ctrl-C; long enough to hide the loop's own cost
+CHUNK_TOKENS = 1 << 18
+PROMPT_SPREAD = 32  # rows share a batch if their prompts differ by this much, or by what they will draw
+
+
+@dataclass
+class Row:
+    index: int
+    """Picks the row's noise, and its row of the condition."""
+    prompt: Tensor
+    end: int
+    """The most tokens that it may hold, prompt included."""
+    rules: Sequence[Rule] = ()
+    reason: Reason | None = field(default=None, init=False)
+    """Why it ended, once it has."""
+
+    def take(self, tokens: Tensor, position: int) -> Tensor:
+        """The part of a chunk, which starts at `position`, that is new and belongs to this row."""
+        new = tokens[max(0, len(self.prompt) - position) : self.end - position]
+        for count, token in enumerate(new.tolist() if self.rules else (), 1):
+            self.reason = next(filter(None, (rule(token) for rule in self.rules)), None)
+            if self.reason:
+                return new[:count]
+        if position + len(tokens) >= self.end:
+            self.reason = "length"
+        return new
+
+
+@dataclass(frozen=True)
+class Sampler:
+    network: Network
+    engine: type[Engine]
+    controls: Controls
+    seed: int
+    precision: int = 32
+    batch_size: int | None = None
+
+    def run(self, rows: Sequence[Row], condition: Condition) -> Iterator[tuple[Row, Tensor]]:
+        """Yield each row's new tokens, piece by piece, until every row has a reason."""
+        for batch in self._batches(rows):
+            yield from self._run_batch(batch, condition)
+
+    def _run_batch(self, rows: Sequence[Row], condition: Condition) -> Iterator[tuple[Row, Tensor]]:
+        indices = [row.index for row in rows]
+        condition = condition.map(lambda part: part[indices]).to(self.network.device)
+        prompts = [row.prompt for row in rows]
+        job = Job(self.network, prompts, max(row.end for row in rows), condition, self.controls, self.precision)
+        engine = self.engine(job)
+        position, steps = job.start, 1
+        while live := [(slot, row) for slot, row in enumerate(rows) if row.reason is None]:
+            stop = min(position + steps, max(row.end for _, row in live))
+            forced = torch.full((len(rows), stop - position), FREE)
+            for slot, prompt in enumerate(prompts):
+                if len(prompt) > position:
+                    forced[slot, : len(prompt) - position] = prompt[position:stop]
+            began = time.perf_counter()
+            tokens = engine.advance(uniform(self.seed, indices, position, stop), forced)
+            fitting = int(steps * CHUNK_SECONDS / (time.perf_counter() - began + 1e-9))
+            for slot, row in live:
+                yield row, row.take(tokens[slot], position)
+            position, steps = stop, max(1, min(8 * steps, fitting, CHUNK_TOKENS // len(rows)))
+
+    def _batches(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
+        size = self.batch_size or (self._rows_that_fit(rows) if len(rows) > 1 else 1)
+        batch: list[Row] = []
+        for row in sorted(rows, key=lambda row: len(row.prompt)):
+            spread = len(row.prompt) - len(batch[0].prompt) if batch else 0
+            if len(batch) == size or spread > max(PROMPT_SPREAD, row.end - len(row.prompt)):
+                yield batch
+                batch = []
+            batch.append(row)
+        yield batch
+
+    def _rows_that_fit(self, rows: Sequence[Row]) -> int:
+        network, length = self.network, max(row.end for row in rows)
+        # The margins cover a prefill's activations and the controls' copies of the logits.
+        held = network.new_cache(1, length).nbytes if network.has_cache else 0
+        if self.engine.name == "naive":
+            held += length * (4 * network.head.size + (1 << 15))
+        row_bytes = (8 * held + 64 * network.head.size) * (2 if self.controls.guided else 1)
+        return max(1, free_memory(network.device) // 2 // row_bytes)
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def check_fits(rows: int, length: int) -> None:
+    """Refuse samples too large to return. Each token is held as an integer, twice, and once decoded."""
+    needed, free = rows * (length * 24 + 1024), free_memory(torch.device("cpu"))
+    if needed > free:
+        raise UserError(
+            f"{rows:,} samples of {length:,} tokens need {needed / 1e9:,.0f} GB, and {free / 1e9:,.0f} GB is free. "
+            "Lower n or length."
+        )
