@@ -20,7 +20,8 @@ from armodels.core.errors import UserError
 from armodels.files.text import read_text
 
 PIECE = 1 << 15  # characters tokenised at once: the library holds about 100 bytes a token, and runs pieces in parallel
-WORD_END = re.compile(r"(?<=\w)\s")
+WORD_END = re.compile(r"(?<=[^\W_])\W")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class TextCodec(Codec):
     @cached_property
     def pieces(self) -> list[bytes]:
         """Each token's bytes. Special tokens have none."""
-        spec = json.loads(self.tokenizer_json)
-        steps = {step["type"] for step in (spec["decoder"] or {}).get("decoders", [spec["decoder"]]) if step}
+        decoder = json.loads(self.tokenizer_json)["decoder"] or {}
+        steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         if not steps & {"ByteLevel", "ByteFallback"}:
             raise UserError("This tokenizer can't spell every text: it has neither byte-level BPE nor byte fallback.")
         alphabet = _byte_level_alphabet()
@@ -89,6 +90,11 @@ class TextCodec(Codec):
         encoding = self.tokenizer.encode("a")
         return encoding.ids[: encoding.sequence_ids.index(0)]
 
+    @cached_property
+    def _merges(self) -> bool:
+        """Whether a token can span several characters."""
+        return json.loads(self.tokenizer_json)["model"].get("merges") != []
+
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
@@ -97,6 +103,8 @@ class TextCodec(Codec):
         start = 0
         for target in range(PIECE, len(text), PIECE):
             word = WORD_END.search(text, target, target + 1000)
+            if word is None and self._merges:  # inside a word, tokens can depend on text any distance back
+                continue
             at = word.start() if word else target
             left, right = text[at - 200 : at], text[at : at + 200]
             if self._ids(left) + self._ids(right) == self._ids(left + right):
@@ -104,24 +112,18 @@ class TextCodec(Codec):
                 start = at
         yield text[start:]
 
-    def _encode(self, texts: Sequence[str], suffix: Sequence[int]) -> list[Tensor]:
-        try:
-            pieces = [(row, piece) for row, text in enumerate(texts) for piece in self._split(text)]
-            parts = [[np.array(self.prefix, np.int64)] for _ in texts]
-            for first in range(0, len(pieces), 64):
-                rows, group = zip(*pieces[first : first + 64], strict=True)
-                for row, encoding in zip(
-                    rows, self.tokenizer.encode_batch_fast(group, add_special_tokens=False), strict=True
-                ):
-                    parts[row].append(np.array(encoding.ids, np.int64))
-        except TypeError:  # how the library reports a string that UTF-8 can't hold
-            raise UserError("The text holds half of a surrogate pair, or bytes that aren't UTF-8.") from None
+    def _encode(self, texts: Sequence[Any], suffix: Sequence[int]) -> list[Tensor]:
+        pieces = [(row, piece) for row, text in enumerate(texts) for piece in self._split(text_of(text))]
+        parts = [[np.array(self.prefix, np.int64)] for _ in texts]
+        for first in range(0, len(pieces), 64):
+            rows, group = zip(*pieces[first : first + 64], strict=True)
+            encodings = self.tokenizer.encode_batch_fast(group, add_special_tokens=False)
+            for row, encoding in zip(rows, encodings, strict=True):
+                parts[row].append(np.array(encoding.ids, np.int64))
         return [torch.from_numpy(np.concatenate([*row, np.array(suffix, np.int64)])) for row in parts]
 
     def encode(self, value: Any) -> Tensor:
-        if not isinstance(value, str | Path):
-            raise UserError(f"This model reads text, not {type(value).__name__}.")
-        return self._encode([read_text(value) if isinstance(value, Path) else value], ())[0]
+        return self._encode([value], ())[0]
 
     def encode_corpus(self, values: Sequence[Any], training: bool) -> list[Tensor]:
         return self._encode(values, self.ends[:1])
@@ -151,6 +153,16 @@ class TextDecoder(Decoder):
         if self.strip and data:
             data, self.strip = data.removeprefix(b" "), False
         return self.utf8.decode(data, final)
+
+
+def text_of(value: Any) -> str:
+    """A string, or the text of a Path, that UTF-8 can hold."""
+    text = read_text(value) if isinstance(value, Path) else value
+    if not isinstance(text, str):
+        raise UserError(f"This model reads text, not {type(value).__name__}.")
+    if not text.isascii() and SURROGATE.search(text):
+        raise UserError("The text holds half of a surrogate pair, or bytes that aren't UTF-8.")
+    return text
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from armodels.codecs.text import TextCodec
+from armodels.codecs.text import TextCodec, text_of
 
 END = "<|endoftext|>"
 MIN_COUNT = 5  # a rarer character is spelt in bytes, which also trains the bytes for characters never seen
@@ -16,10 +16,10 @@ def characters(documents: Iterable[str], limit: int) -> Tokenizer:
     counts: Counter[str] = Counter()
     for document in documents:
         if not document.isascii():
-            counts.update(document)
+            counts.update(text_of(document))
     common = [symbol for symbol, count in counts.most_common() if count >= MIN_COUNT and not symbol.isascii()]
     spelling = [chr(byte) if byte < 128 else f"<0x{byte:02X}>" for byte in range(256)]
-    tokens = spelling + sorted(common[: limit - len(spelling) - 1])
+    tokens = spelling + sorted(common[: max(0, limit - len(spelling) - 1)])
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return tokenizer
@@ -31,7 +31,7 @@ def byte_pairs(documents: Iterable[str], size: int) -> Tokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size - 1, min_frequency=2, initial_alphabet=alphabet, show_progress=False)
-    lines = (line for document in documents for line in document.splitlines(keepends=True))
+    lines = (line for document in documents for line in text_of(document).splitlines(keepends=True))
     tokenizer.train_from_iterator(lines, trainer)
     return tokenizer
 

@@ -1,10 +1,10 @@
 """Rotary position embeddings (Su et al., 2021), in the half-split layout."""
 
 import math
-from typing import Literal
+from typing import Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from armodels.core.options import Options
@@ -24,6 +24,19 @@ class RopeScaling(Options):
     """Frequencies that turn more often than this are left alone. Defaults to 32 for yarn, 4 for llama3."""
     magnitude: float | None = Field(None, gt=0)
     """YaRN's scale on queries and keys. Defaults to 1 + 0.1 ln(factor)."""
+
+    @model_validator(mode="after")
+    def _turns_in_order(self) -> Self:
+        if self.kind != "linear" and self.fast <= self.slow_turns:
+            raise ValueError(f"model.rope_scaling.fast_turns={self.fast:g} must exceed slow_turns={self.slow_turns:g}.")
+        return self
+
+    @property
+    def fast(self) -> float:
+        return self.fast_turns or (32.0 if self.kind == "yarn" else 4.0)
+
+    def original(self, context: int) -> float:
+        return self.original_context or context / self.factor
 
 
 def rotations(context: int, head_width: int, theta: float, scaling: RopeScaling | None, columns: int | None) -> Tensor:
@@ -49,18 +62,18 @@ def rotations(context: int, head_width: int, theta: float, scaling: RopeScaling 
 
 def _share_kept(scaling: RopeScaling, frequencies: Tensor, theta: float, context: int) -> Tensor:
     """For each frequency: 1 if it stays as it is, 0 if it is slowed by the whole factor."""
-    original = scaling.original_context or context / scaling.factor
+    original = scaling.original(context)
     if scaling.kind == "linear":
         return torch.zeros_like(frequencies)
     if scaling.kind == "llama3":
         turns = frequencies * original / (2 * math.pi)
-        return ((turns - scaling.slow_turns) / ((scaling.fast_turns or 4) - scaling.slow_turns)).clamp(0, 1)
+        return ((turns - scaling.slow_turns) / (scaling.fast - scaling.slow_turns)).clamp(0, 1)
     pairs = len(frequencies)
 
     def index_of(turns: float) -> float:
         return pairs * math.log(original / (turns * 2 * math.pi)) / math.log(theta)
 
-    low = max(math.floor(index_of(scaling.fast_turns or 32)), 0)
+    low = max(math.floor(index_of(scaling.fast)), 0)
     high = min(math.ceil(index_of(scaling.slow_turns)), 2 * pairs - 1)
     return 1 - ((torch.arange(pairs, device="cpu") - low) / ((high - low) or 1e-3)).clamp(0, 1)
 
