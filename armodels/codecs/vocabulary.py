@@ -40,7 +40,7 @@ def own_codec(tokenizer: Tokenizer, packed: bool, ends: Sequence[int] = ()) -> T
     """A codec for a network trained here. One token starts a sequence and, in a `packed` corpus, ends a document."""
     if not ends:
         tokenizer.add_special_tokens([END])
-        ends = [tokenizer.token_to_id(END)]
+        ends = [tokenizer.get_vocab()[END]]
     tokenizer.post_processor = None  # the network supplies its own start
     vocab = max(tokenizer.get_vocab().values()) + 1
     return TextCodec(tokenizer.to_str(), vocab, start=ends[0], ends=list(ends[:1]) if packed else [])

@@ -42,7 +42,8 @@ def read_codec(source: Source, vocab: int | None = None) -> TextCodec:
     def numbers(name: str) -> list[int]:
         ids = (source.json(file).get(f"{name}_id") for file in (GENERATION, CONFIG))
         found = next((value for value in ids if value is not None), tokenizer.token_to_id(names.get(name, "")))
-        return [token for token in (found if isinstance(found, list) else [found]) if token in range(vocab)]
+        listed = found if isinstance(found, list) else [found]
+        return [token for token in listed if isinstance(token, int) and 0 <= token < vocab]
 
     ends = numbers("eos_token")
     opening = next(iter(numbers("bos_token") + ends), None)

@@ -21,9 +21,9 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 def views(network: Transformer, layout: Layout) -> dict[str, Tensor]:
     """Each of their weights, as a view of ours. A tied head is left out, as it is of their files."""
     config, named = network.config, {}
-    for name, weight in network.named_parameters():
+    for name, parameter in network.named_parameters():
         module, _, kind = name.rpartition(".")
-        weight = weight.detach()
+        weight = parameter.detach()
         if module == "head":
             named[HEAD] = weight
         elif not name.endswith(layout.absent):
