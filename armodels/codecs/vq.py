@@ -29,10 +29,12 @@ class VQCodec(Codec):
 
     @classmethod
     def untrained(cls, signal: Codec, config: VQVAEConfig) -> "VQCodec":
-        rows, columns, channels = signal.domain.grid or (config.factor, config.factor, 1)
-        if rows % config.factor or columns % config.factor:
+        rows, columns, channels = signal.domain.grid or (256, 256, 1)  # audio fits any factor, and gets the largest
+        factor = config.factor or (4 if max(rows, columns) <= 64 else 8 if max(rows, columns) <= 128 else 16)
+        config = config.model_copy(update={"factor": factor})
+        if rows % factor or columns % factor:
             raise UserError(
-                f"Images of {rows}x{columns} don't divide by the VQ-VAE's factor of {config.factor}. "
+                f"Images of {rows}x{columns} don't divide by the VQ-VAE's factor of {factor}. "
                 "Change data.image_size or the factor."
             )
         return cls(cast("ImageCodec | AudioCodec", signal), VQVAE(config, channels, signal.kind == "audio").eval())
@@ -55,7 +57,7 @@ class VQCodec(Codec):
 
     @property
     def factor(self) -> int:
-        return self.autoencoder.config.factor
+        return self.autoencoder.factor
 
     @property
     def sample_rate(self) -> int:

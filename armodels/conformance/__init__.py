@@ -37,8 +37,7 @@ def run_probe(name: str, probe: Callable[[], str]) -> Result:
             return Result(name, False, str(failure))
 
 
-def check(kind: type[Network], config: Options, domain: Domain) -> Iterator[Result]:
+def check(subject: Subject) -> Iterator[Result]:
     """Run every probe on networks of this class and config, with random weights."""
-    subject = Subject(kind, config, domain)
     for name, probe in PROBES.items():
         yield run_probe(name, partial(probe, subject))

@@ -174,14 +174,15 @@ def draw(
 
 def memorisation(subject: Subject) -> str:
     """Trained on one example, the network reproduces it."""
-    small = subject.shrunk(4 if subject.domain.grid else 16, 3, 4)
+    small = subject.shrunk(6 if subject.domain.grid else 16, 3, 4)
     network, domain = small.build(), small.domain
     if not network.sees(1).any():
         return "not applicable: this model sees no earlier token"
-    # Without repeats, and without the start token, even a model that sees one token can learn it.
-    example = (
-        torch.randperm(domain.vocab - 1) if domain.length is None else torch.randint(domain.vocab, (domain.length,))
-    )
+    if domain.length is None:  # with no repeats and no start token, even a model that sees one token can learn it
+        example = torch.randperm(domain.vocab - 1)
+    else:  # black and white together can trap a mixture in one very wide component
+        edge = int(domain.vocab > 2)
+        example = torch.randint(edge, domain.vocab - edge, (domain.length,))
     condition = random_condition(domain, 1, len(example))
     if isinstance(network, NGram):
         network.count([torch.cat([torch.tensor([len(example)]), example])] * 8)  # Kneser-Ney counts predecessors

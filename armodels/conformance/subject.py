@@ -12,6 +12,8 @@ from armodels.core.options import Options
 from armodels.models.ngram import NGram
 
 WORK = 2e10  # weights x tokens that one probe may spend
+MOST_SYMBOLS = 512
+NARROW = {"width": 32, "skip_width": 64, "hidden": 64, "context": 64}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,27 @@ class Subject:
         vocab = min(vocab, domain.vocab)
         start = None if domain.start is None else vocab - 1
         return replace(self, domain=replace(domain, vocab=vocab, grid=grid, start=start))
+
+    def affordable(self, network: Network) -> tuple["Subject", str]:
+        """This subject or, if `network` is too large to probe, a narrower one; and the options that were lowered."""
+        values, length = self.config.model_dump(), probe_length(network)
+        subject = self.shrunk(MOST_SYMBOLS, 32, 32) if self.domain.values == "symbols" else self.shrunk(1 << 16, 32, 32)
+        changes: dict[str, object] = {}
+        if sum(weight.numel() for weight in network.parameters()) * length > WORK / 2:
+            changes = {name: most for name, most in NARROW.items() if (values.get(name) or 0) > most}
+            if "heads" in values:  # keep the kind of attention
+                group = values["heads"] // (values["kv_heads"] or values["heads"])
+                kv_heads = min(2, values["heads"] // group)
+                changes |= {
+                    "layers": min(values["layers"], 4),
+                    "heads": kv_heads * min(group, 2),
+                    "kv_heads": kv_heads,
+                    "head_width": 16,
+                }
+        config = self.config.model_copy(update=changes)
+        if subject.domain.grid != self.domain.grid:
+            changes["grid"] = "x".join(map(str, subject.domain.grid or ()))
+        return replace(subject, config=config), ", ".join(f"{name}={value}" for name, value in changes.items())
 
     def randomised(self, gain: float = 1.0) -> tuple[Network, Tensor]:
         """A float64 network with every weight random, since a layer of zeros would pass anything; and a row for it."""

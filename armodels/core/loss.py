@@ -17,6 +17,9 @@ class Batch:
     """(batch, length) bool. False on padding, and on left context that is only there to be seen."""
     condition: Condition
 
+    def rows(self, which: slice) -> "Batch":
+        return Batch(self.tokens[which], self.counted[which], self.condition.map(lambda part: part[which]))
+
     def to(self, device: torch.device) -> "Batch":
         tokens, counted = (part.to(device, non_blocking=True) for part in (self.tokens, self.counted))
         return Batch(tokens, counted, self.condition.to(device))

@@ -1,18 +1,18 @@
 """Image files and arrays. In memory an image is uint8 (rows, columns, channels), with 1 or 3 channels."""
 
 import math
-import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from einops import rearrange
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from armodels.core.errors import UserError
 
 ARRAYS = {".npy", ".npz"}
-MAX_PIXELS = 170_000_000  # just under where Pillow itself refuses
 
 
 def suffixes() -> set[str]:
@@ -22,20 +22,28 @@ def suffixes() -> set[str]:
     return {suffix for suffix, name in Image.registered_extensions().items() if name in readable}
 
 
-def read_image(path: Path) -> np.ndarray:
-    """Upright, opaque and 8-bit. Transparent parts are white."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as file,
-        ):
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            return from_pillow(file)
+        with Image.open(path) as file:
+            yield file
     except Image.UnidentifiedImageError:
         raise UserError(f"{path} is not an image that Pillow reads.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} can't be read as an image: {getattr(error, 'strerror', None) or error}") from None
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """Rows and columns once upright."""
+    with _opened(path) as file:
+        sideways = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (file.width, file.height) if sideways else (file.height, file.width)
+
+
+def read_image(path: Path) -> np.ndarray:
+    """Upright, opaque and 8-bit. Transparent parts are white."""
+    with _opened(path) as file:
+        return from_pillow(file)
 
 
 def from_pillow(image: Image.Image) -> np.ndarray:

@@ -18,8 +18,9 @@ from armodels.models.quantizers import Codebook, FiniteScalar, Quantized, Quanti
 
 
 class VQVAEConfig(Options):
-    factor: Literal[2, 4, 8, 16] = 4
-    """How many times shorter each side of an image, or a clip, becomes."""
+    factor: Literal[2, 4, 8, 16] | None = None
+    """How many times shorter each side of an image, or a clip, becomes. By default 16 for audio; for images 4, or
+    more if that leaves over 16 codes a side."""
     layers: int = Field(2, ge=0)
     """Residual blocks in the encoder, and again in the decoder."""
     width: int = Field(64, ge=4)
@@ -51,7 +52,8 @@ class Residual(nn.Module):
 class VQVAE(nn.Module):
     def __init__(self, config: VQVAEConfig, channels: int, audio: bool) -> None:
         super().__init__()
-        self.config = config
+        assert config.factor is not None
+        self.config, self.factor = config, config.factor
         self.quantizer: Quantizer = (
             Codebook(config.codes, config.code_width, config.decay)
             if config.quantizer == "ema"

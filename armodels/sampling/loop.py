@@ -31,6 +31,7 @@ class Row:
     rules: Sequence[Rule] = ()
     reason: Reason | None = field(default=None, init=False)
     """Why it ended, once it has."""
+    drawn: int = field(default=0, init=False)
 
     def take(self, tokens: Tensor, position: int) -> Tensor:
         """The part of a chunk, which starts at `position`, that is new and belongs to this row."""
@@ -38,9 +39,11 @@ class Row:
         for count, token in enumerate(new.tolist() if self.rules else (), 1):
             self.reason = next(filter(None, (rule(token) for rule in self.rules)), None)
             if self.reason:
-                return new[:count]
-        if position + len(tokens) >= self.end:
+                new = new[:count]
+                break
+        if self.reason is None and position + len(tokens) >= self.end:
             self.reason = "length"
+        self.drawn += len(new)
         return new
 
 

@@ -1,0 +1,29 @@
+"""Autoregressive models of text, images and audio.
+
+    armodels train model=transformer
+    armodels sample checkpoint=RUN
+    armodels evaluate checkpoint=RUN
+    armodels check model=pixelcnn
+    armodels export checkpoint=RUN out=FOLDER
+
+Each command has its own --help.
+"""
+
+import sys
+from importlib import import_module
+
+COMMANDS = ("train", "sample", "evaluate", "check", "export")
+
+
+def main() -> None:
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if name in ("-h", "--help"):
+        print(__doc__)
+    elif name in COMMANDS:
+        import_module(f"armodels.{name}").main()
+    else:
+        sys.exit(f"Error: Unknown command '{name}'. Choose from: {', '.join(COMMANDS)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The commands: their options, help and errors. Only this package sees Hydra."""

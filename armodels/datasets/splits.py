@@ -1,0 +1,88 @@
+"""Holding out validation data: whole documents where there are enough, otherwise the tail of each."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from armodels.codecs.base import Kind
+from armodels.core.errors import UserError
+from armodels.datasets.items import Found, Item, digest, find, text_item
+from armodels.datasets.named import find_named
+from armodels.datasets.settings import SourceSettings
+
+FRACTION = 0.1
+MOST_HELD_OUT = {"text": 250_000, "image": 1000, "audio": 60.0}  # enough for a steady figure, and quick to score
+LEAST_HELD_OUT = {"text": 2, "image": 1, "audio": 0.002}
+DOCUMENTS_TO_SPLIT = 10
+
+
+def find_splits(settings: SourceSettings, kinds: Sequence[Kind]) -> Found:
+    """The data that `settings` names, with train and validation splits that share no document."""
+    if settings.path is not None:
+        found = find(settings.path, kinds, settings)
+    else:
+        found = find_named(settings.name or "", kinds, settings.root)
+    if settings.val_path is not None:
+        given = find(settings.val_path, [found.kind], settings, splits=False)
+        found.splits["validation"] = given.splits.get("train", [])
+        found.unreadable += given.unreadable
+    splits = found.splits
+    held = {item.digest for name, items in splits.items() if name != "train" for item in items}
+    train = [item for item in splits.get("train", []) if item.digest not in held]
+    if not train or not splits.get("validation", True):
+        check_readable(found.unreadable, settings)
+        if splits.get("train") and not train:
+            raise UserError(f"Everything in {found.where} is also in the held-out data.")
+        raise UserError(f"{found.where if not train else settings.val_path or 'The validation folder'} is empty.")
+    if "validation" not in splits:
+        train, splits["validation"] = hold_out(train, found.kind, settings.val_fraction or found.val_fraction)
+        if not train or sum(item.size for item in splits["validation"]) < LEAST_HELD_OUT[found.kind]:
+            check_readable(found.unreadable, settings)
+            raise UserError(f"{found.where} is too small to split into training and validation data.")
+    splits["train"] = train
+    return found
+
+
+def check_readable(unreadable: Sequence[str], settings: SourceSettings) -> None:
+    if unreadable and not settings.skip_unreadable:
+        advice = "To leave out files that can't be read, add data.skip_unreadable=true."
+        raise UserError("\n".join([*dict.fromkeys(unreadable), advice]))
+
+
+def hold_out(items: Sequence[Item], kind: Kind, fraction: float | None) -> tuple[list[Item], list[Item]]:
+    """Training and validation items. The choice doesn't depend on the run's seed, so runs can be compared."""
+    sizes = {item.digest: item.size for item in items}
+    total = sum(sizes.values())
+    fraction = fraction or min(FRACTION, MOST_HELD_OUT[kind] / total)
+    if kind == "image" or len(sizes) >= DOCUMENTS_TO_SPLIT:
+        held, size, target = set(), 0.0, fraction * total
+        for content in sorted(sizes, key=_shuffled(sizes).__getitem__):
+            if size < target - 1e-6 and (kind == "image" or size + sizes[content] <= 2 * target):
+                held.add(content)
+                size += sizes[content]
+        if size >= target / 2:  # otherwise the documents are too large for so small a share
+            return [item for item in items if item.digest not in held], [item for item in items if item.digest in held]
+    halves = [_cut(item, kind, 1 - fraction) for item in items]
+    return [head for head, _ in halves if head.size], [tail for _, tail in halves if tail.size]
+
+
+def _shuffled(contents: dict[bytes, float]) -> dict[bytes, float]:
+    # By place, not by content, so that files saved in another format split alike. RandomState's stream is frozen.
+    return dict(zip(contents, np.random.RandomState(0).random_sample(len(contents)), strict=True))
+
+
+def _cut(item: Item, kind: Kind, share: float) -> tuple[Item, Item]:
+    if kind == "text":
+        at = int(len(item.value) * share + 1e-6)
+        head, tail = (
+            replace(text_item(item.name, part), label=item.label) for part in (item.value[:at], item.value[at:])
+        )
+    else:
+        head, tail = (
+            replace(
+                item, part=part, size=item.size * (part[1] - part[0]), digest=digest(item.digest + repr(part).encode())
+            )
+            for part in ((0.0, share), (share, 1.0))
+        )
+    return head, tail

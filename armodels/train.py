@@ -1,0 +1,6 @@
+"""`python -m armodels.train`"""
+
+from armodels.cli.training import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Training on Lightning: settings, modules, optimiser, schedule, callbacks and the run folder."""

@@ -1,0 +1,80 @@
+"""Weights & Biases. Offline unless the user asks, and never a prompt."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from armodels.core.errors import UserError
+from armodels.inference.figures import Figures
+from armodels.training.folder import RunFolder
+from armodels.training.media import Media
+from armodels.training.settings import Settings
+
+
+def tracking_mode(settings: Settings) -> str:
+    return settings.wandb.mode or os.environ.get("WANDB_MODE") or "offline"
+
+
+class Tracker:
+    def __init__(self, run: Any) -> None:
+        self.run = run
+        """None when tracking is disabled."""
+
+    def log(self, row: Figures) -> None:
+        if self.run is not None:
+            self.run.log(row)
+
+    def log_media(self, step: int, media: Media) -> None:
+        if self.run is None:
+            return
+        import wandb
+
+        row: dict[str, Any] = {name: wandb.Image(picture) for name, picture in media.pictures.items()}
+        row |= {name: wandb.Audio(clip.numpy(), sample_rate=media.rate) for name, clip in media.clips.items()}
+        if media.html:
+            row["samples/text"] = wandb.Html(media.html, data_is_not_path=True)
+        self.run.log({"step": step, **row})
+
+    def summarise(self, summary: Figures) -> None:
+        if self.run is not None:
+            self.run.summary.update({f"final/{name}": value for name, value in summary.items()})
+
+
+@contextmanager
+def tracking(settings: Settings, folder: RunFolder, run_id: str) -> Iterator[Tracker]:
+    """A resumed run passes the same `run_id`, and so continues its W&B run. An error marks the run failed."""
+    mode = tracking_mode(settings)
+    if mode == "disabled":
+        yield Tracker(None)
+        return
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    online = mode in ("online", "shared")
+    try:
+        if online and not wandb.login(prompt=False, verify=False):
+            raise UserError("W&B is set to online, but has no key. Run `wandb login`, or pass wandb.mode=offline.")
+        run = wandb.init(
+            id=run_id,
+            name=f"{folder.path.parent.name}/{folder.path.name}" if settings.wandb.group else folder.path.name,
+            project=settings.wandb.project or os.environ.get("WANDB_PROJECT", "armodels"),
+            entity=settings.wandb.entity,
+            group=settings.wandb.group,
+            job_type=settings.model["name"],
+            config=settings.model_dump(mode="json"),
+            dir=folder.path,
+            resume="allow" if online else None,
+            reinit="create_new",
+            settings=wandb.Settings(mode=mode, silent=True, console="off", disable_git=True, save_code=False),  # type: ignore[arg-type]
+        )
+    except (wandb.Error, ValueError) as error:
+        raise UserError(f"W&B didn't start: {error}") if not isinstance(error, UserError) else error from None
+    # Our own axis: W&B's step can't go back, and a resumed run repeats the steps since its checkpoint.
+    run.define_metric("*", step_metric="step")
+    failed = True
+    try:
+        yield Tracker(run)
+        failed = False
+    finally:
+        run.finish(exit_code=int(failed))

@@ -1,0 +1,2 @@
+name: mnist
+binarize: dynamic
