@@ -1,7 +1,6 @@
 """A trained model, ready to sample and score."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
@@ -19,7 +18,7 @@ from armodels.inference.request import Request, SampleOptions, as_list, label_nu
 from armodels.inference.samples import Samples
 from armodels.sampling.choice import choose_engine
 from armodels.sampling.loop import Row, Sampler, check_fits
-from armodels.sampling.precision import Precision, rounded
+from armodels.sampling.precision import Precision
 from armodels.sampling.stopping import before_stop, undecided
 
 if TYPE_CHECKING:
@@ -84,10 +83,6 @@ class Model:
             )
         return self._network
 
-    @cached_property
-    def _sampling_network(self) -> Network:
-        return rounded(self.network, self.precision)
-
     def encode(self, value: Any) -> Tensor:
         """(length,) tokens of a string, an image, a waveform, or the Path of a file."""
         return self.codec.encode(value)
@@ -142,14 +137,14 @@ class Model:
         parsed = SampleOptions.parse(options)
         engine = choose_engine(parsed.engine, self.network)
         request = Request.of(parsed, self.network, self.codec, self.labels)
-        return request, Sampler(self._sampling_network, engine, parsed, request.seed, self.precision, parsed.batch_size)
+        return request, Sampler(self.network, engine, parsed, request.seed, self.precision, parsed.batch_size)
 
     def pieces(
         self, request: Request, row: Row, chunks: Iterator[tuple[Row, Tensor]], with_prompt: bool = False
     ) -> Iterator[Any]:
         """Decode one row's `chunks` as they come."""
         decoder, stops, held = self.codec.decoder(), request.options.stop, ""
-        opening = decoder.push(row.prompt)
+        opening = "" if request.options.chat else decoder.push(row.prompt)
         if with_prompt and len(opening):
             yield opening
         for _, tokens in chunks:
@@ -169,7 +164,7 @@ class Model:
         prompt_lengths = torch.tensor([len(row.prompt) for row in request.rows])
         if self.codec.kind == "text":
             values = [
-                "".join(self.pieces(request, row, iter([(row, tokens[len(row.prompt) :])]), not request.options.chat))
+                "".join(self.pieces(request, row, iter([(row, tokens[len(row.prompt) :])]), with_prompt=True))
                 for row, tokens in zip(request.rows, rows, strict=True)
             ]
         else:

@@ -5,9 +5,10 @@ from typing import Literal
 from armodels.core.errors import UserError
 from armodels.core.network import Network
 from armodels.sampling.engine import CachedEngine, Engine, NaiveEngine
+from armodels.sampling.fused import FusedEngine
 
 EngineName = Literal["auto", "fused", "cached", "naive"]
-ENGINES: tuple[type[Engine], ...] = (CachedEngine, NaiveEngine)  # fastest first
+ENGINES: tuple[type[Engine], ...] = (FusedEngine, CachedEngine, NaiveEngine)  # fastest first
 
 
 def engines_for(network: Network) -> list[type[Engine]]:

@@ -22,7 +22,7 @@ class Job:
     """One batch. Rows move in step, by position, so a row with a longer prompt is fed it while the others draw."""
 
     network: Network
-    """In eval mode, its weights already rounded to `precision`."""
+    """In eval mode. For the PyTorch engines, its weights are already rounded to `precision`."""
     prompts: Sequence[Tensor]
     length: int
     """No row grows past this many tokens, prompt included."""

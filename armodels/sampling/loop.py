@@ -13,7 +13,9 @@ from armodels.core.errors import UserError
 from armodels.core.network import Network
 from armodels.sampling.controls import Controls
 from armodels.sampling.engine import FREE, Engine, Job
+from armodels.sampling.fused import FusedEngine
 from armodels.sampling.noise import uniform
+from armodels.sampling.precision import rounded
 from armodels.sampling.stopping import Reason, Rule
 
 CHUNK_SECONDS = 0.05  # short enough for streaming, stop rules and Ctrl-C; long enough to hide the loop's own cost
@@ -65,7 +67,8 @@ class Sampler:
         indices = [row.index for row in rows]
         condition = condition.map(lambda part: part[indices]).to(self.network.device)
         prompts = [row.prompt for row in rows]
-        job = Job(self.network, prompts, max(row.end for row in rows), condition, self.controls, self.precision)
+        network = self.network if self.engine is FusedEngine else rounded(self.network, self.precision)
+        job = Job(network, prompts, max(row.end for row in rows), condition, self.controls, self.precision)
         engine = self.engine(job)
         position, steps = job.start, 1
         while live := [(slot, row) for slot, row in enumerate(rows) if row.reason is None]:

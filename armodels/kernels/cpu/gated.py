@@ -1,0 +1,160 @@
+"""The gated stack, its head and the draw, as one loop over time. It serves WaveNet, and each row of PixelCNN."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armodels.core.heads import Head, ValueHead
+from armodels.kernels.cpu.compiler import inlined, kernel
+from armodels.kernels.cpu.draw import Chunk, draw
+from armodels.kernels.cpu.maths import ONE, add, copy, f32, gate, relu
+from armodels.kernels.cpu.matrix import ADD, SET, Affine, Matrices, aligned, array, multiply, pack, padded
+from armodels.models.gated import GatedStack
+
+
+class Embedding(NamedTuple):
+    """bias + the sum over channels of levels[token] x weight[channel]."""
+
+    levels: np.ndarray
+    """(vocab + 1, features). The last is zeros, and stands for no token."""
+    weight: np.ndarray
+    """(channels, features, width)"""
+    bias: np.ndarray
+
+
+class Weights(NamedTuple):
+    matrices: Matrices
+    """Each layer's gates and residual, with the skip in place of the last residual. Then two for each channel."""
+    embedding: Embedding
+    offsets: np.ndarray
+    """(layers + 1,): where each layer's slots start in the ring."""
+    earlier: np.ndarray
+    """(channels, channels, skip_width): what a channel's head takes from the value of each channel before it."""
+
+
+class State(NamedTuple):
+    """The first axis of each is the row."""
+
+    recent: np.ndarray
+    """(rows, channels): each channel's latest token."""
+    ring: np.ndarray
+    taps: np.ndarray
+    """A layer's input from `dilation` places ago, then its input now."""
+    inner: np.ndarray
+    gated: np.ndarray
+    """(rows, layers x width)"""
+    features: np.ndarray
+    hidden: np.ndarray
+    params: np.ndarray
+    scratch: np.ndarray
+
+
+class Biases(NamedTuple):
+    """Conditioning on the gates, joined by straight lines."""
+
+    frames: np.ndarray
+    """(rows, frames, layers, at least 2 x width). No frames is no conditioning, and one is the same for all time."""
+    first: int
+    """The place of the first frame."""
+    hop: int
+
+
+def pack_stack(stack: GatedStack, head: Head, embedding: Embedding, bits: int) -> Weights:
+    assert isinstance(head, ValueHead)
+    pairs = [
+        *zip(stack.gates, [*stack.residuals, stack.skip], strict=True),
+        *zip(head.hidden, head.output, strict=True),
+    ]
+    earlier = torch.zeros(head.channels, head.channels, stack.skip.out_features)
+    for channel, layer in enumerate(head.earlier, 1):
+        earlier[channel, :channel] = layer.get_parameter("weight").detach().T
+    matrices = pack((Affine.of(layer) for pair in pairs for layer in pair), bits)
+    return Weights(matrices, embedding, np.array(stack.offsets, np.int64), array(earlier))
+
+
+def new_state(weights: Weights, recent: Tensor, size: int) -> State:
+    """For rows that have seen only `recent`, and a head of `size` parameters."""
+    rows, width, skip_width = len(recent), len(weights.embedding.bias), weights.earlier.shape[2]
+    return State(
+        recent=array(recent).copy(),
+        ring=aligned(rows, weights.offsets[-1], width),
+        taps=aligned(rows, width + padded(width)),
+        inner=aligned(rows, padded(2 * width)),
+        gated=aligned(rows, (len(weights.offsets) - 1) * width),
+        features=aligned(rows, padded(skip_width)),
+        hidden=aligned(rows, padded(skip_width)),
+        params=aligned(rows, padded(size)),
+        scratch=aligned(size),
+    )
+
+
+@inlined
+def embed(embedding: Embedding, tokens: np.ndarray, x: np.ndarray) -> None:
+    """Add the embedding of one step's `tokens`, but for its bias, to `x`."""
+    for channel in range(len(tokens)):
+        for feature in range(embedding.levels.shape[1]):
+            add(embedding.weight[channel, feature], embedding.levels[tokens[channel], feature], x)
+
+
+@inlined
+def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> None:
+    """`state.features` at `place`, from `state.recent`."""
+    rows, width, layers = len(state.recent), len(weights.embedding.bias), len(weights.offsets) - 1
+    last_frame = biases.frames.shape[1] - 1
+    frame = min((place - biases.first) // biases.hop, last_frame)
+    share = f32((place - biases.first) % biases.hop) / f32(biases.hop)
+    for row in range(rows):
+        x = state.taps[row][width : 2 * width]
+        copy(weights.embedding.bias, x)
+        embed(weights.embedding, state.recent[row], x)
+    for layer in range(layers):
+        slot = weights.offsets[layer] + place % (weights.offsets[layer + 1] - weights.offsets[layer])
+        for row in range(rows):
+            copy(state.ring[row, slot], state.taps[row][:width])
+            copy(state.taps[row][width:], state.ring[row, slot])
+        multiply(weights.matrices, 2 * layer, state.taps, state.inner, SET)
+        for row in range(rows):
+            inner = state.inner[row][: 2 * width]
+            if frame >= 0:
+                add(biases.frames[row, frame, layer], ONE - share, inner)
+                if share > 0:
+                    add(biases.frames[row, min(frame + 1, last_frame), layer], share, inner)
+            opening, gated = inner[width:], state.gated[row][layer * width :]
+            for index in range(width):
+                gated[index] = gate(inner[index], opening[index])
+        if layer < layers - 1:
+            multiply(weights.matrices, 2 * layer + 1, state.gated[:, layer * width :], state.taps[:, width:], ADD)
+    multiply(weights.matrices, 2 * layers - 1, state.gated, state.features, SET)
+    for row in range(rows):
+        relu(state.features[row])
+
+
+@inlined
+def run_head(weights: Weights, state: State, channel: int, vocab: int) -> None:
+    """`state.params` for `channel`, from `state.features`."""
+    matrix = 2 * (len(weights.offsets) - 1 + channel)
+    multiply(weights.matrices, matrix, state.features, state.hidden, SET)
+    for row in range(len(state.recent)):
+        hidden = state.hidden[row][: weights.earlier.shape[2]]
+        for earlier in range(channel):
+            add(weights.earlier[channel, earlier], f32(2 * state.recent[row, earlier] / (vocab - 1) - 1), hidden)
+        relu(hidden)
+    multiply(weights.matrices, matrix + 1, state.hidden, state.params, SET)
+
+
+@kernel("gated-stack")
+def sample(weights: Weights, state: State, biases: Biases, chunk: Chunk, first: int, last: int, position: int) -> None:
+    """Steps `first` up to `last` of `chunk`. The first is token `position` of the clip, or of the image's row."""
+    rows, channels = len(chunk.tokens), state.recent.shape[1]
+    for step in range(first, last):
+        channel = position % channels
+        if channel == 0:
+            run_stack(weights, state, biases, position // channels)
+        run_head(weights, state, channel, chunk.rules.vocab)
+        for row in range(rows):
+            token = draw(chunk, row, step, state.params, state.scratch)
+            for twin in range(row, len(state.recent), rows):
+                state.recent[twin, channel] = token
+        position += 1

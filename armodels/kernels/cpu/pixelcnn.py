@@ -1,0 +1,129 @@
+"""Running PixelCNN: the vertical stack once for each row of the image, then the gated-stack kernel along it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from armodels.core.condition import Condition
+from armodels.kernels.cpu import gated
+from armodels.kernels.cpu.compiler import kernel
+from armodels.kernels.cpu.draw import Chunk
+from armodels.kernels.cpu.maths import ONE, ZERO, add, copy, gate
+from armodels.kernels.cpu.matrix import SET, Affine, Matrices, aligned, array, multiply, pack, padded
+from armodels.kernels.cpu.runner import Runner, given
+from armodels.models.pixelcnn import PixelCNN
+
+
+class Weights(NamedTuple):
+    horizontal: gated.Weights
+    vertical: Matrices
+    """Each layer's convolution, then its link."""
+    embedding: gated.Embedding
+    """Of three pixels side by side, as if they were the channels of one."""
+
+
+class Above(NamedTuple):
+    """The vertical stack's state."""
+
+    pixels: np.ndarray
+    """(images, (columns + 2) x channels): the latest row, with no token at either end."""
+    labels: np.ndarray
+    """(images, 2 x layers, 2 x width), or of width 0."""
+    ring: np.ndarray
+    """(images, reach, columns, width)"""
+    biases: np.ndarray
+    """(images, columns, layers, padded 2 x width), for the horizontal stack."""
+    v: np.ndarray
+    patches: np.ndarray
+    """(columns, 2 x 3 x width): what the convolution sees at each column."""
+    inner: np.ndarray
+
+
+@kernel("PixelCNN row")
+def begin_row(weights: Weights, above: Above, row: int) -> None:
+    """`above.biases` for `row`, from the row before it."""
+    offsets, v = weights.horizontal.offsets, above.v
+    columns, width = v.shape
+    channels = above.pixels.shape[1] // (columns + 2)
+    for image in range(len(above.pixels)):
+        v[:] = ZERO
+        for column in range(columns if row else 0):
+            copy(weights.embedding.bias, v[column])
+            gated.embed(weights.embedding, above.pixels[image][column * channels : (column + 3) * channels], v[column])
+        for layer in range(len(offsets) - 1):
+            dilation = offsets[layer + 1] - offsets[layer]
+            past = above.ring[image, offsets[layer] + row % dilation]
+            for column in range(columns):
+                for tap in range(6):
+                    source, patch = column + (tap % 3 - 1) * dilation, above.patches[column][tap * width :][:width]
+                    if 0 <= source < columns:
+                        copy(past[source] if tap < 3 else v[source], patch)
+                    else:
+                        patch[:] = ZERO
+            multiply(weights.vertical, 2 * layer, above.patches, above.inner, SET)
+            labels, labelled = above.labels[image], above.labels.shape[2]
+            for column in range(columns):
+                inner, opening, x = above.inner[column], above.inner[column][width:], v[column]
+                copy(x, past[column])
+                add(labels[2 * layer], ONE, inner[:labelled])
+                for index in range(width):
+                    x[index] += gate(inner[index], opening[index])
+            multiply(weights.vertical, 2 * layer + 1, v, above.biases[image, :, layer], SET)
+            for column in range(columns):
+                add(labels[2 * layer + 1], ONE, above.biases[image, column, layer][:labelled])
+
+
+class PixelCNNRunner(Runner):
+    def __init__(self, network: PixelCNN, weights: Weights, prefix: Tensor, condition: Condition, length: int) -> None:
+        self.weights, self.unread, self.position = weights, array(prefix), 0
+        images, layers, width = len(prefix), network.config.layers, network.config.width
+        self.nothing, columns, channels = network.domain.vocab, network.columns, network.channels
+        self.state = gated.new_state(weights.horizontal, prefix.new_zeros(images, channels), network.head.size)
+        labels = torch.zeros(images, 0) if network.labels is None else network.labels.of(condition, images)
+        self.above = Above(
+            pixels=np.full((images, (columns + 2) * channels), self.nothing, np.int64),
+            labels=array(labels.unflatten(1, (2 * layers, -1))),
+            ring=aligned(images, network.stack.reach, columns, width),
+            biases=aligned(images, columns, layers, padded(2 * width)),
+            v=aligned(columns, width),
+            patches=aligned(columns, 6 * width),
+            inner=aligned(columns, padded(2 * width)),
+        )
+        self.row = self.above.pixels[:, channels:-channels]
+
+    @staticmethod
+    def pack(network: PixelCNN, bits: int) -> Weights:
+        levels, channels = array(F.pad(network.levels, (0, 0, 0, 1))), network.channels
+        left = rearrange(network.embed_left.weight, "w (c f) -> c f w", c=channels)
+        above = rearrange(network.embed_above.weight, "w (c f) 1 tap -> (tap c) f w", c=channels)
+        layers = []
+        for convolution, link in zip(map(Affine.of, network.vertical), map(Affine.of, network.links), strict=True):
+            layers += [convolution._replace(weight=rearrange(convolution.weight, "o i h w -> o (h w i)")), link]
+        from_left = gated.Embedding(levels, array(left), aligned(network.config.width))
+        return Weights(
+            gated.pack_stack(network.stack, network.head, from_left, bits),
+            pack(layers, bits),
+            gated.Embedding(levels, array(above), array(network.embed_above.get_parameter("bias"))),
+        )
+
+    def calls(self, chunk: Chunk) -> Iterator[None]:
+        biases, twins = gated.Biases(self.above.biases, 0, 1), len(self.row) // len(chunk.tokens)
+        for part in (given(self.unread, chunk), chunk):
+            first = 0
+            while first < part.tokens.shape[1]:
+                row, along = divmod(self.position, self.row.shape[1])
+                if along == 0:
+                    begin_row(self.weights, self.above, row)
+                    self.state.ring.fill(0)
+                    self.state.recent.fill(self.nothing)
+                steps = min(part.tokens.shape[1] - first, self.row.shape[1] - along)
+                gated.sample(self.weights.horizontal, self.state, biases, part, first, first + steps, along)
+                self.row[:, along : along + steps] = np.tile(part.tokens[:, first : first + steps], (twins, 1))
+                first, self.position = first + steps, self.position + steps
+                yield
+        self.unread = self.unread[:, :0]

@@ -1,0 +1,48 @@
+"""The threads that kernels run on. `torch.set_num_threads` and OMP_NUM_THREADS set their number."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+
+
+@cache
+def pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "armodels")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.cache_clear)  # a child has the pool, but none of its threads
+
+
+def available() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(torch.get_num_threads(), cores)
+
+
+def exhaust(tasks: Sequence[Iterator[None]], threads: int) -> None:
+    """Run every task to its end, each on the next thread that is free. An error or Ctrl-C stops them all."""
+    waiting, stopped = deque(tasks), threading.Event()
+
+    def work() -> None:
+        while True:
+            try:
+                task = waiting.popleft()
+            except IndexError:
+                return
+            for _ in task:
+                if stopped.is_set():
+                    return
+
+    helpers = [pool().submit(work) for _ in range(min(threads, len(tasks)) - 1)]
+    try:
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    finally:
+        stopped.set()

@@ -1,0 +1,49 @@
+"""Running WaveNet on the gated-stack kernel."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from armodels.core.condition import Condition
+from armodels.kernels.cpu import gated
+from armodels.kernels.cpu.draw import Chunk
+from armodels.kernels.cpu.matrix import array
+from armodels.kernels.cpu.runner import CALL_WORK, Runner, given
+from armodels.models.wavenet import WaveNet
+
+NO_FRAMES = np.empty((0, 0, 0, 0), np.float32)
+
+
+class WaveNetRunner(Runner):
+    def __init__(
+        self, network: WaveNet, weights: gated.Weights, prefix: Tensor, condition: Condition, length: int
+    ) -> None:
+        self.network, self.weights, self.condition = network, weights, condition
+        self.position = max(0, prefix.shape[1] - network.stack.reach)  # a long prompt's beginning can't matter
+        self.unread = array(prefix[:, self.position :])
+        recent = prefix[:, self.position - 1] if self.position else network._first(prefix, condition)
+        self.state = gated.new_state(weights, recent[:, None], network.head.size)
+
+    @staticmethod
+    def pack(network: WaveNet, bits: int) -> gated.Weights:
+        layer = network.embedding
+        embedding = gated.Embedding(array(network.levels), array(layer.weight.T[None]), array(layer.bias))
+        return gated.pack_stack(network.stack, network.head, embedding, bits)
+
+    def calls(self, chunk: Chunk) -> Iterator[None]:
+        rows, hop = len(self.state.recent), self.network.domain.hop
+        steps = max(1, int(CALL_WORK / (rows * len(self.weights.matrices.data))))
+        for part in (given(self.unread, chunk), chunk):
+            for first in range(0, part.tokens.shape[1], steps):
+                last = min(first + steps, part.tokens.shape[1])
+                with torch.no_grad():
+                    frames = self.network.frame_biases(
+                        self.condition, rows, self.position, self.position + last - first
+                    )
+                biases = gated.Biases(NO_FRAMES if frames is None else array(frames), self.position // hop * hop, hop)
+                gated.sample(self.weights, self.state, biases, part, first, last, self.position)
+                self.position += last - first
+                yield
+        self.unread = self.unread[:, :0]

@@ -1,0 +1,124 @@
+"""The fused engine on a CPU: the network, the controls and the draw in one compiled loop over time."""
+
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from armodels.core.distributions import DRAWS, LogisticMixture
+from armodels.core.network import Network
+from armodels.models.pixelcnn import PixelCNN
+from armodels.models.transformer import Transformer
+from armodels.models.wavenet import WaveNet
+from armodels.sampling.derived import derived
+from armodels.sampling.engine import Engine, Job
+
+if TYPE_CHECKING:
+    from armodels.kernels.cpu.draw import Rules
+    from armodels.kernels.cpu.runner import Runner
+
+SERVED = (WaveNet, PixelCNN)
+TORCH_LAYERS = {nn.Linear, nn.Conv2d, nn.Embedding, nn.RMSNorm, nn.LayerNorm, nn.ReLU, nn.Dropout}
+CONTAINERS = {nn.ModuleList, nn.Sequential}
+HARMLESS = {"Config", "describe_reach", "extra_repr"}  # a subclass may replace these
+
+
+def altered(network: Network, kind: type[Network]) -> str | None:
+    """How `network` departs from the maths of `kind`, which is all that its kernel knows."""
+    subclasses = [parent for parent in type(network).__mro__ if parent not in kind.__mro__]
+    for name in (name for subclass in subclasses for name in vars(subclass)):
+        if hasattr(kind, name) and name not in HARMLESS and not name.startswith("__"):
+            return f"{type(network).__name__} overrides {name}"
+    for name, module in network.named_modules():
+        layer = type(module)
+        ours = layer.__module__.startswith(("armodels.core.", "armodels.models."))
+        if name and not (ours or layer in TORCH_LAYERS or layer in CONTAINERS):
+            return f"{name} is a {layer.__name__}"
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+            return f"{name or 'the network'} has a hook"
+    return None
+
+
+def runner_for(network: Network) -> "type[Runner]":
+    if isinstance(network, WaveNet):
+        from armodels.kernels.cpu.wavenet import WaveNetRunner
+
+        return WaveNetRunner
+    from armodels.kernels.cpu.pixelcnn import PixelCNNRunner
+
+    return PixelCNNRunner
+
+
+def rules_of(job: Job) -> "Rules":
+    from armodels.kernels.cpu.draw import Rules
+
+    head, controls = job.network.head, job.controls
+    numbers: dict[str, Any] = {
+        name: np.float32(getattr(controls, name)) for name, kind in Rules.__annotations__.items() if kind is float
+    }
+    if controls.temperature > 0:
+        numbers["temperature"] = np.float32(max(controls.temperature, 1e-30))
+    top_k = min(controls.top_k or head.size, head.size)
+    return Rules(head.vocab, head.size, head.family is LogisticMixture, controls.guided, top_k=top_k, **numbers)
+
+
+class FusedEngine(Engine):
+    """It rounds the weights to `job.precision` as it packs them, so it needs no rounded copy of the network."""
+
+    name = "fused"
+
+    @classmethod
+    def refusal(cls, network: Network) -> str | None:
+        kind = next((kind for kind in SERVED if isinstance(network, kind)), None)
+        if kind is None or (kind is not Transformer and network.domain.first_given):
+            return f"there is no kernel for this {type(network).__name__}"
+        if network.device.type != "cpu":
+            return f"its kernels run on a CPU, and the network is on {network.device}"
+        if network.dtype != torch.float32:
+            return f"its kernels take float32 weights, not {network.dtype}"
+        return altered(network, kind)
+
+    def __init__(self, job: Job) -> None:
+        from armodels.kernels.cpu import threads
+
+        super().__init__(job)
+        network, runner, rows = job.network, runner_for(job.network), len(job.prompts)
+        weights = derived(network, ("packed", job.precision), lambda: runner.pack(network, job.precision))
+        self.rules = rules_of(job)
+        self.threads = 1 if runner.shares_rows else threads.available()
+        tally = job.new_tally()
+        self.seen = np.empty((rows, 0), np.bool_) if tally is None else tally.seen.numpy()
+        self.drawn = np.empty((rows, 0), np.float32) if tally is None else tally.drawn.numpy()
+
+        # Groups are of equal size, and each thread gets as many. A guided row stays with its unconditional twin.
+        prefix, condition = job.network_inputs()
+        twins = torch.arange(len(prefix)).view(-1, rows)
+        size = max(1, runner.group_size(weights) // len(twins))
+        count = min(rows, -(-rows // (size * self.threads)) * self.threads)
+        self.groups = []
+        for first, last in pairwise(rows * group // count for group in range(count + 1)):
+            chosen = twins[:, first:last].flatten()
+            theirs = condition.map(lambda part, chosen=chosen: part[chosen])  # type: ignore[misc]
+            self.groups.append((slice(first, last), runner(network, weights, prefix[chosen], theirs, job.length)))
+
+    def advance(self, noise: Tensor, forced: Tensor, record: Tensor | None = None) -> Tensor:
+        from armodels.kernels.cpu import threads
+        from armodels.kernels.cpu.draw import Chunk
+
+        tokens = np.array(forced.numpy(), np.int64, order="C")
+        if tokens.max(initial=0) >= self.rules.vocab or noise.shape != (len(self.seen), tokens.shape[1], DRAWS):
+            raise ValueError("The forced tokens or the noise don't fit this job.")  # kernels check no bounds
+        params = np.empty((*tokens.shape, 0 if record is None else self.rules.size), np.float32)
+        uniforms = np.ascontiguousarray(noise.numpy(), np.float32)
+        tasks = [
+            runner.calls(
+                Chunk(tokens[rows], uniforms[rows], params[rows], self.seen[rows], self.drawn[rows], self.rules)
+            )
+            for rows, runner in self.groups
+        ]
+        threads.exhaust(tasks, self.threads)
+        if record is not None:
+            record.copy_(torch.from_numpy(params))
+        return torch.from_numpy(tokens)
