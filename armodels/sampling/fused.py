@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from armodels.kernels.cpu.draw import Rules
     from armodels.kernels.cpu.runner import Runner
 
-SERVED = (WaveNet, PixelCNN)
+SERVED = (Transformer, WaveNet, PixelCNN)
 TORCH_LAYERS = {nn.Linear, nn.Conv2d, nn.Embedding, nn.RMSNorm, nn.LayerNorm, nn.ReLU, nn.Dropout}
 CONTAINERS = {nn.ModuleList, nn.Sequential}
 HARMLESS = {"Config", "describe_reach", "extra_repr"}  # a subclass may replace these
@@ -42,6 +42,10 @@ def altered(network: Network, kind: type[Network]) -> str | None:
 
 
 def runner_for(network: Network) -> "type[Runner]":
+    if isinstance(network, Transformer):
+        from armodels.kernels.cpu.transformer import TransformerRunner
+
+        return TransformerRunner
     if isinstance(network, WaveNet):
         from armodels.kernels.cpu.wavenet import WaveNetRunner
 
@@ -94,6 +98,11 @@ class FusedEngine(Engine):
 
         # Groups are of equal size, and each thread gets as many. A guided row stays with its unconditional twin.
         prefix, condition = job.network_inputs()
+        self.position = job.start
+        if ((prefix < 0) | (prefix >= self.rules.vocab)).any():
+            raise ValueError("A prompt's token is outside the vocabulary.")
+        if network.domain.first_given and not job.start:
+            raise ValueError("This network has no start token, so it needs a prompt.")
         twins = torch.arange(len(prefix)).view(-1, rows)
         size = max(1, runner.group_size(weights) // len(twins))
         count = min(rows, -(-rows // (size * self.threads)) * self.threads)
@@ -108,8 +117,12 @@ class FusedEngine(Engine):
         from armodels.kernels.cpu.draw import Chunk
 
         tokens = np.array(forced.numpy(), np.int64, order="C")
-        if tokens.max(initial=0) >= self.rules.vocab or noise.shape != (len(self.seen), tokens.shape[1], DRAWS):
-            raise ValueError("The forced tokens or the noise don't fit this job.")  # kernels check no bounds
+        self.position += tokens.shape[1]
+        # Kernels check no bounds.
+        if noise.shape != (*tokens.shape, DRAWS) or len(tokens) != len(self.seen) or self.position > self.job.length:
+            raise ValueError("The noise and the forced tokens must have the job's rows, and stay within its length.")
+        if tokens.max(initial=0) >= self.rules.vocab:
+            raise ValueError("A forced token is outside the vocabulary.")
         params = np.empty((*tokens.shape, 0 if record is None else self.rules.size), np.float32)
         uniforms = np.ascontiguousarray(noise.numpy(), np.float32)
         tasks = [

@@ -3,9 +3,10 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -46,3 +47,13 @@ def exhaust(tasks: Sequence[Iterator[None]], threads: int) -> None:
                 helper.result()
     finally:
         stopped.set()
+
+
+def together(kernel: Callable[..., None], arguments: tuple[Any, ...], members: int) -> None:
+    """Run a team's kernel, whose last argument is the member's number. Nobody waits for a member that is late."""
+    helpers = [pool().submit(kernel, *arguments, member) for member in range(1, members)]
+    try:
+        kernel(*arguments, 0)
+    finally:
+        for helper in helpers:
+            helper.cancel()

@@ -1,0 +1,100 @@
+"""Threads that go through one kernel together, stage by stage, and don't stall when one of them has no core.
+
+A stage is cut into one share a thread. Each thread takes its own share, then any that nobody has started, so a thread
+that is asleep is never waited for. When it wakes, it finds the stages done and skips through them.
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from armodels.kernels.cpu.compiler import inlined, routine
+from armodels.kernels.cpu.matrix import address, aligned
+
+DONE = -1
+PATIENCE = 2000  # looks at an unfinished share before offering the core to whoever holds it
+YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
+
+
+def new_board(members: int) -> np.ndarray:
+    """For each share, on cache lines of its own: 2 x stage - 1 once it is claimed, and 2 x stage once finished."""
+    return aligned(members, 16, dtype=np.int64)
+
+
+def _cell(builder: Any, place: Any) -> Any:
+    return builder.inttoptr(place, ir.IntType(64).as_pointer())
+
+
+@intrinsic
+def _read(typing: Any, place: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(_cell(builder, arguments[0]), "acquire", 8)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def _write(typing: Any, place: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store_atomic(arguments[1], _cell(builder, arguments[0]), "release", 8)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def _replace(typing: Any, place: Any, expected: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(_cell(builder, arguments[0]), *arguments[1:], "acquire"), 1)
+
+    return types.boolean(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def _give_way(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, YIELD), [])
+
+    return types.int32(), emit
+
+
+read: Any = _read
+write: Any = _write
+replace: Any = _replace
+give_way: Any = _give_way
+
+
+@routine
+def claim(board: np.ndarray, member: int, stage: int) -> int:
+    """A share of `stage` (from 1) that is now this member's to do, or DONE once every share is finished."""
+    looks = 0
+    while True:
+        unfinished = False
+        for turn in range(member, member + len(board)):
+            share = turn if turn < len(board) else turn - len(board)
+            mark = read(address(board[share]))
+            if mark == 2 * stage - 2 and replace(address(board[share]), mark, mark + 1):
+                return share
+            unfinished |= mark < 2 * stage
+        if not unfinished:
+            return DONE
+        looks += 1
+        if looks > PATIENCE:
+            give_way()
+
+
+@inlined
+def finish(board: np.ndarray, share: int, stage: int) -> None:
+    write(address(board[share]), 2 * stage)
+
+
+@inlined
+def portion(count: int, share: int, shares: int) -> tuple[int, int]:
+    """Where a share of `count` things starts and stops."""
+    return count * share // shares, count * (share + 1) // shares

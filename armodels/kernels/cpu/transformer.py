@@ -1,0 +1,113 @@
+"""Running a Transformer on its kernel: packing it, reading prompts in blocks, and sliding the window."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from armodels.core.condition import Condition
+from armodels.core.windows import window_start
+from armodels.kernels.cpu import blocks, threads
+from armodels.kernels.cpu.attention import Heads, new_memory
+from armodels.kernels.cpu.draw import Chunk
+from armodels.kernels.cpu.matrix import Affine, aligned, array, pack, padded
+from armodels.kernels.cpu.runner import CALL_WORK, Runner
+from armodels.kernels.cpu.team import new_board
+from armodels.kernels.cpu.tile import PANEL, TILE_ROWS
+from armodels.models.transformer import Transformer
+
+MOST_ITEMS = 16 * TILE_ROWS  # places that go through the weights at once, and still stay in the cache
+SHARE_WORK = 1 << 16  # multiplications in a block that are worth another thread
+
+
+def stacked(norms: list[nn.Module], name: str) -> np.ndarray:
+    """(norms, width), or of width 0 if they have no such parameter."""
+    return array(torch.stack([getattr(norm, name, torch.zeros(0)) for norm in norms]))
+
+
+def work(weights: blocks.Weights) -> int:
+    """Multiplications for one token."""
+    return int(weights.matrices.table[:, 1] @ weights.matrices.table[:, 2]) * PANEL
+
+
+class TransformerRunner(Runner):
+    shares_rows = True
+
+    def __init__(
+        self, network: Transformer, weights: blocks.Weights, prefix: Tensor, condition: Condition, length: int
+    ) -> None:
+        config, rows = network.config, len(prefix)
+        self.weights, (self.context, self.overlap) = weights, network.windows()
+        if not network.domain.first_given:
+            prefix = torch.cat([network._first(prefix, condition)[:, None], prefix], dim=1)
+        prefix = prefix[:, window_start(prefix.shape[1] - 1, self.context, self.overlap) :]
+        self.held, self.read = prefix.shape[1], 0  # inputs in the window, and those of them in the cache
+        self.block = max(1, self.group_size(weights) // rows)
+        self.steps = max(1, int(CALL_WORK / (work(weights) * max(rows, TILE_ROWS))))
+        worthwhile = min(work(weights) * rows // (config.layers * SHARE_WORK), rows * padded(config.width) // PANEL)
+        shares = max(1, min(threads.available(), worthwhile))
+        slots, items, heads = min(self.context, length + 1), rows * self.block, weights.heads
+        self.state = blocks.State(
+            inputs=np.zeros((rows, slots + 1), np.int64),
+            labels=array(torch.zeros(rows, 0) if network.labels is None else network.labels.of(condition, rows)),
+            memory=new_memory(heads, rows, slots, shares),
+            x=aligned(items, padded(config.width)),
+            normed=aligned(shares, items, config.width),
+            qkv=aligned(items, padded((heads.queries + 2 * heads.keys) * heads.size)),
+            mixed=aligned(items, heads.queries * heads.size),
+            up=aligned(items, 2 * padded(config.hidden_size)),
+            hidden=aligned(items, padded(config.hidden_size)),
+            logits=aligned(rows, padded(network.head.size)),
+            scratch=aligned(shares, padded(network.head.size)),
+        )
+        self.state.inputs[:, : self.held] = array(prefix)
+
+    @staticmethod
+    def pack(network: Transformer, bits: int) -> blocks.Weights:
+        config, layers, norms, head_norms = network.config, [], [], []
+        for block in network.blocks:
+            part = block.get_submodule
+            layers += [Affine.of(part("attention.query_key_value")), Affine.of(part("attention.output"))]
+            layers += [Affine.of(part("feed_forward.up"), parts=2 if config.activation == "swiglu" else 1)]
+            layers += [Affine.of(part("feed_forward.down"))]
+            norms += [part("attention_norm"), part("feed_forward_norm")]
+            head_norms += [getattr(part("attention"), name) for name in ("query_norm", "key_norm")]
+        layers.append(Affine(network.head.get_parameter("weight")[: network.head.size]))
+        gains = stacked(head_norms, "weight").reshape(config.layers, 2, config.head_size * config.qk_norm)
+        rotations = torch.zeros(2, network.context, 0) if network.rotations is None else network.rotations
+        eps = np.float32(config.norm_eps)
+        return blocks.Weights(
+            matrices=pack(layers, bits),
+            embedding=array(network.embedding.weight),
+            positions=array(torch.zeros(network.context, 0) if network.positions is None else network.positions.weight),
+            gains=stacked([*norms, network.norm], "weight"),
+            shifts=stacked([*norms, network.norm], "bias"),
+            heads=Heads(config.heads, config.key_heads, config.head_size, eps, gains, array(rotations)),  # type: ignore[arg-type]
+            activation=blocks.ACTIVATIONS.index(config.activation),
+        )
+
+    @staticmethod
+    def group_size(weights: blocks.Weights) -> int:
+        return min(MOST_ITEMS, max(1, int(CALL_WORK / (work(weights) * TILE_ROWS))) * TILE_ROWS)
+
+    def calls(self, chunk: Chunk) -> Iterator[None]:
+        first, inputs = 0, self.state.inputs
+        while first < chunk.tokens.shape[1]:
+            if self.held > self.context:
+                inputs[:, : self.overlap + 1] = inputs[:, self.context - self.overlap : self.held]
+                self.held, self.read = self.overlap + 1, 0
+            if count := min(self.block, self.held - 1 - self.read):
+                self._run(chunk, count, first, first)
+                self.read += count
+            else:
+                steps = min(self.steps, chunk.tokens.shape[1] - first, inputs.shape[1] - self.held)
+                self._run(chunk, 1, first, first + steps)
+                first, self.read, self.held = first + steps, self.read + steps, self.held + steps
+            yield
+
+    def _run(self, chunk: Chunk, count: int, first: int, last: int) -> None:
+        board = new_board(len(self.state.normed))
+        threads.together(
+            blocks.run, (self.weights, self.state, chunk, self.read, count, first, last, board), len(board)
+        )
