@@ -5,6 +5,7 @@
     armodels evaluate checkpoint=RUN
     armodels check model=pixelcnn
     armodels export checkpoint=RUN out=FOLDER
+    armodels dashboard entity=TEAM
 
 Each command has its own --help.
 """
@@ -12,7 +13,7 @@ Each command has its own --help.
 import sys
 from importlib import import_module
 
-COMMANDS = ("train", "sample", "evaluate", "check", "export")
+COMMANDS = ("train", "sample", "evaluate", "check", "export", "dashboard")
 
 
 def main() -> None:

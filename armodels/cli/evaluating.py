@@ -38,7 +38,7 @@ def evaluate(options: EvaluateCommand) -> None:
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
     given = options.data.model_dump(exclude_unset=True, exclude={"batch_size"})
-    report = {"checkpoint": options.checkpoint} | evaluation.evaluate(
+    report: figures.Figures = {"checkpoint": options.checkpoint} | evaluation.evaluate(
         model, given, options.test, options.data.batch_size
     )
     name = report["data"] if report["split"] == "all" else report["split"].capitalize()

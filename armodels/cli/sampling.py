@@ -45,7 +45,7 @@ def sample(options: SampleCommand) -> None:
         chunks = sampler.run(rows, request.condition)
         if text and len(rows) == 1:
             chunks, live = tee(chunks)
-            _print(model.pieces(request, rows[0], live, with_prompt=not options.chat))
+            _print(model.pieces(request, rows[0], live, with_prompt=True))
         samples = model.collect(request, sampler, chunks)
         if text:
             _report(samples)

@@ -1,12 +1,13 @@
 """Train a model, or sweep over several.
 
-    python -m armodels.train model=wavenet      # or transformer, pixelcnn, vqvae, vq_transformer, ngram, nnlm, rnn, lstm
+    python -m armodels.train model=wavenet
     python -m armodels.train model=transformer data.path=books/ size=base trainer.max_time=10m out=runs/books
     python -m armodels.train model=pixelcnn data=mnist model.conditional=true
     python -m armodels.train resume=runs/books trainer.max_steps=20000
     python -m armodels.train -m model=wavenet model.layers=10,20
 
-Add model=NAME to --help for that model's options.
+The models are transformer, pixelcnn, wavenet, vqvae, vq_transformer, ngram, nnlm, rnn and lstm. Add model=NAME to
+--help for that model's options.
 """
 
 import os
@@ -41,9 +42,8 @@ def fit(model: str | None = None, data: str | Path | None = None, **options: Any
         for key, value in options.items()
     }
     flat = {key: str(value) if isinstance(value, Path) else value for key, value in flat.items()}
-    named = (
-        isinstance(data, str) and f"{data}.yaml" in os.listdir(Path(configs.CONF, "data")) and not Path(data).exists()
-    )
+    presets = [path.stem for path in Path(configs.CONF, "data").glob("*.yaml")]
+    named = data in presets and not Path(str(data)).exists()
     if data is not None and not named:
         flat["data.path"] = str(data)
     if (source := flat.pop("resume", None)) is not None:

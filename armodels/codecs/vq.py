@@ -87,7 +87,7 @@ class VQCodec(Codec):
     @torch.no_grad()
     def compress(self, rows: Sequence[Tensor]) -> list[Tensor]:
         """The codes of rows of `signal`'s tokens."""
-        codes = []
+        codes: list[Tensor] = []
         for batch in self._batches(rows):
             signal = self.padded_signal(batch)
             parts = self._in_blocks(signal, self.factor, 1, lambda block: self.autoencoder.quantize(block).codes)
@@ -98,7 +98,7 @@ class VQCodec(Codec):
     def expand(self, rows: Sequence[Tensor]) -> list[Tensor]:
         """Rows of `signal`'s tokens from their codes."""
         grid, length = self.domain.grid, self.domain.length
-        tokens = []
+        tokens: list[Tensor] = []
         for batch in self._batches([F.pad(row, (0, length - len(row))) for row in rows] if length else rows):
             codes = batch.view(len(batch), grid[0] if grid else 1, grid[1] if grid else batch.shape[1])
             if not codes.numel():

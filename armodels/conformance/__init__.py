@@ -8,9 +8,6 @@ import torch
 
 from armodels.conformance import probes
 from armodels.conformance.subject import Subject
-from armodels.core.domain import Domain
-from armodels.core.network import Network
-from armodels.core.options import Options
 
 PROBES: dict[str, Callable[[Subject], str]] = {
     "causality": probes.causality,

@@ -21,6 +21,7 @@ from armodels.sampling.noise import uniform
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
 GAINS = (1.0, 2.0, 3.0)  # through many layers a token's effect fades below float64, unless the weights are large
 NAIVE_STEPS = 6
+ATTEMPTS = 3  # a narrow network can start in a bad place
 
 
 class Failure(Exception):
@@ -174,27 +175,27 @@ def draw(
 
 def memorisation(subject: Subject) -> str:
     """Trained on one example, the network reproduces it."""
-    small = subject.shrunk(6 if subject.domain.grid else 16, 3, 4)
-    network, domain = small.build(), small.domain
-    if not network.sees(1).any():
-        return "not applicable: this model sees no earlier token"
-    if domain.length is None:  # with no repeats and no start token, even a model that sees one token can learn it
-        example = torch.randperm(domain.vocab - 1)
-    else:  # black and white together can trap a mixture in one very wide component
-        edge = int(domain.vocab > 2)
-        example = torch.randint(edge, domain.vocab - edge, (domain.length,))
+    symbols = subject.domain.values == "symbols"
+    small = subject.shrunk(16 if symbols else 8, 3, 4)
+    domain = small.domain
+    # The last symbol may be the start token. The lowest and highest levels can trap a mixture in one wide component.
+    tokens = torch.arange(int(not symbols), domain.vocab - 1) if domain.vocab > 2 else torch.arange(2)
+    # With no repeats, even a model that sees one token can learn it.
+    example = tokens[torch.randint(len(tokens), (domain.length,)) if domain.length else torch.randperm(len(tokens))]
     condition = random_condition(domain, 1, len(example))
-    if isinstance(network, NGram):
-        network.count([torch.cat([torch.tensor([len(example)]), example])] * 8)  # Kneser-Ney counts predecessors
-    else:
-        _overfit(network, example[None], condition)
-    given = int(domain.first_given or isinstance(network, NGram))  # neither has a start token
-    drawn, engine = draw(network, example[:given], len(example), Controls(temperature=0), condition)
-    if len(wrong := (drawn != example).nonzero()):
-        raise Failure(
-            f"after training on one example, greedy sampling departs from it at {place(int(wrong[0]), domain)}"
-        )
-    return f"learns an example of {len(example)} tokens, and the {engine} engine reproduces it"
+    for _ in range(ATTEMPTS):
+        network = small.build()
+        if not network.sees(1).any():
+            return "not applicable: this model sees no earlier token"
+        if isinstance(network, NGram):  # Kneser-Ney counts predecessors, so the example is given one
+            network.count([torch.cat([torch.tensor([domain.vocab - 1]), example])] * 8)
+        else:
+            _overfit(network, example[None], condition)
+        given = int(domain.first_given or isinstance(network, NGram))  # neither has a start token
+        drawn, engine = draw(network, example[:given], len(example), Controls(temperature=0), condition)
+        if not len(wrong := (drawn != example).nonzero()):
+            return f"learns an example of {len(example)} tokens, and the {engine} engine reproduces it"
+    raise Failure(f"after training on one example, greedy sampling departs from it at {place(int(wrong[0]), domain)}")
 
 
 def _overfit(network: Network, example: Tensor, condition: Condition, steps: int = 1500) -> None:

@@ -7,12 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SHORT = 512  # up to here, a layer's attention scores are small enough to keep
+
 
 def shift(x: Tensor, by: int = 1, dim: int = 1) -> Tensor:
     """Move `x` later by `by` places along `dim`, so that place i holds x[i - by]. Zeros come in."""
     size = x.shape[dim]
     by = min(by, size)
-    return F.pad(x.narrow(dim, 0, size - by), [0, 0] * (x.ndim - 1 - dim) + [by, 0])
+    kept, dropped = x.split([size - by, by], dim)
+    return torch.cat([torch.zeros_like(dropped), kept], dim)
 
 
 def shift_tokens(tokens: Tensor, first: Tensor) -> Tensor:
@@ -31,11 +34,21 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float =
         x x x x
     """
     queries, keys = query.shape[2], key.shape[2]
+    if query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16 and queries == keys <= SHORT:
+        return _short_attention(query, key, value, dropout)
     mask = None
     if 1 < queries < keys:  # is_causal would align the triangle with the first key, not the last
         mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
     causal, grouped = bool(queries == keys), bool(query.shape[1] != key.shape[1])
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal, enable_gqa=grouped)
+
+
+def _short_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """The same, as plain matrix products. On a CPU, the fused kernel's bf16 backward pass is several times slower."""
+    batch, heads, length, width = query.shape
+    future = query.new_full((length, length), -torch.inf).triu(1).repeat(heads // key.shape[1], 1)
+    scores = torch.baddbmm(future, query.reshape(-1, len(future), width), key.flatten(0, 1).mT, alpha=width**-0.5)
+    return (F.dropout(scores.softmax(-1), dropout) @ value.flatten(0, 1)).view(batch, heads, length, width)
 
 
 def dilated_taps(x: Tensor, dilation: int) -> Tensor:

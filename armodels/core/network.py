@@ -15,7 +15,8 @@ from armodels.core.heads import Head
 from armodels.core.masks import shift, shift_tokens
 from armodels.core.options import Options
 
-HEAD_BLOCK = 1 << 24  # distribution parameters held at once when scoring
+# Distribution parameters made at once when scoring: what fits a CPU's cache for a small head, or memory for a large.
+CACHE_BLOCK, MEMORY_BLOCK = 1 << 19, 1 << 26
 
 
 @dataclass(kw_only=True)
@@ -65,13 +66,12 @@ class Network(nn.Module):
         """`forward(tokens).log_prob(tokens)`, without holding a large vocabulary's logits for every position."""
         whole = self._whole_steps(tokens)
         channels = self.head.channels
-        steps = max(1, HEAD_BLOCK // (len(tokens) * channels * self.head.size))
         features = self.features(whole, condition)
-        if torch.is_grad_enabled() or features.shape[1] <= steps:
-            scores = self.head(features, whole).log_prob(whole)
-        else:
-            blocks = zip(features.split(steps, dim=1), whole.split(steps * channels, dim=1), strict=True)
-            scores = torch.cat([self.head(block, part).log_prob(part) for block, part in blocks], dim=1)
+        cached = features.is_cpu and self.head.size <= 512 and not torch.compiler.is_compiling()
+        steps = max(1, (CACHE_BLOCK if cached else MEMORY_BLOCK) // (channels * self.head.size))
+        blocks = zip(features.flatten(0, 1).split(steps), whole.reshape(-1).split(steps * channels), strict=True)
+        scores = torch.cat([self.head(block[None], part[None]).log_prob(part[None])[0] for block, part in blocks])
+        scores = scores.view(whole.shape)
         if self.domain.first_given and condition.before is None:
             scores = F.pad(scores[:, 1:], (1, 0))
         return scores[:, : tokens.shape[1]]

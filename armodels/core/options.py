@@ -45,5 +45,5 @@ class Options(BaseModel):
     def subgroup(cls, name: str) -> type["Options"] | None:
         """The class of the field `name`, if it is itself a group of options."""
         annotation = cls.model_fields[name].annotation if name in cls.model_fields else None
-        kinds = (annotation, *get_args(annotation))
-        return next((kind for kind in kinds if type(kind) is type(Options) and issubclass(kind, Options)), None)
+        kinds: tuple[Any, ...] = (annotation, *get_args(annotation))
+        return next((kind for kind in kinds if Options in getattr(kind, "__mro__", ())), None)

@@ -102,7 +102,9 @@ def _load(item: Item, codec: Codec) -> Any:
             waveform = read_audio(item.value, codec.sample_rate)
             return waveform[int(len(waveform) * item.part[0]) : int(len(waveform) * item.part[1])]
         if isinstance(item.value, Path):
-            return fit_image(read_image(item.value), *getattr(codec, "signal", codec).domain.grid)
+            grid = getattr(codec, "signal", codec).domain.grid
+            assert grid is not None
+            return fit_image(read_image(item.value), *grid)
     except UserError as error:
         return error
     return item.value
@@ -147,5 +149,5 @@ def _write(folder: Path, items: Sequence[Item], codec: Codec, purpose: Purpose) 
         for file in (tokens, frames):
             file.flush()
             os.fsync(file.fileno())
-    with replacing(folder / "index.json") as file:
-        file.write(json.dumps(index).encode())
+    with replacing(folder / "index.json") as listing:
+        listing.write(json.dumps(index).encode())

@@ -17,6 +17,7 @@ from armodels.datasets.settings import SourceSettings
 from armodels.files import audio, image, text
 
 CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+STRAY = 10  # files this many times outnumbered are a cover picture or a list of labels, not the data
 NOTES = {"readme", "license", "licence", "copying"}
 SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), "validation"
@@ -48,6 +49,8 @@ class Found:
     splits: dict[str, list[Item]]
     """train, and validation and test where the data comes with them."""
     unreadable: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What the user should know of the choices made."""
     val_fraction: float | None = None
     """Where custom fixes one."""
 
@@ -78,13 +81,15 @@ def find(path: Path, kinds: Sequence[Kind], settings: SourceSettings, splits: bo
     """
     if not path.exists():
         raise UserError(f"There is no file or folder at {path}.")
-    kind, files = _files_of_kind(path, kinds)
+    kind, files, others = _files_of_kind(path, kinds)
     places = [file.relative_to(path).parts[:-1] if file != path else () for file in files]
     tops = [SPLIT_FOLDERS.get(place[0].lower()) if place else None for place in places]
     ready_made = "train" in tops or (not splits and all(tops))
     if splits and ready_made and not all(tops):
         raise UserError(f"{files[tops.index(None)]} is beside the train/ folder, so its split is unclear. Move it.")
     found = Found(kind, str(path), {})
+    if others:
+        found.notes.append(f"Not read, since their names aren't those of {kind} files: {_tally(others)}")
 
     def read(file: Path) -> list[Item] | str:
         try:
@@ -121,26 +126,33 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 def _is_output(folder: Path) -> bool:
     """A model's own samples must never come back as its data."""
-    return (folder / "samples.jsonl").exists() or ((folder / ".lock").exists() and (folder / "config.yaml").exists())
+    markers = (["samples.jsonl"], ["config.yaml", "metrics.csv"], ["multirun.yaml"])
+    return any(all((folder / name).exists() for name in names) for names in markers)
 
 
-def _files_of_kind(path: Path, kinds: Sequence[Kind]) -> tuple[Kind, list[Path]]:
+def _files_of_kind(path: Path, kinds: Sequence[Kind]) -> tuple[Kind, list[Path], list[Path]]:
+    """The kind, its files, and the rest."""
     known: dict[str, Kind] = dict.fromkeys(text.SUFFIXES, "text")
     known |= dict.fromkeys(image.suffixes() | image.ARRAYS, "image")
     known |= dict.fromkeys(audio.SUFFIXES | audio.UNSUPPORTED, "audio")
     if path.is_dir():
         files = [(file, known.get(file.suffix.lower())) for file in _walk(path)]
-        files = [(file, kind) for file, kind in files if kind != "text" or file.stem.lower() not in NOTES]
+        files = [(file, kind) for file, kind in files if kind not in ("text", None) or file.stem.lower() not in NOTES]
     else:  # a file given by name is read whatever it is called, unless its name says that it is something else
         files = [(path, known.get(path.suffix.lower(), kinds[0]))]
     counts = Counter(kind for _, kind in files if kind)
     kind = max(kinds, key=lambda kind: counts[kind])
+    wanted, others = " or ".join(kinds), [file for file, its_kind in files if its_kind != kind]
+    if counts[kind] * STRAY < max(counts.values(), default=0):
+        raise UserError(f"This model reads {wanted} files, but {path} holds {counts.most_common(1)[0][0]} data.")
     if not counts[kind]:
-        wanted = " or ".join(kinds)
-        if counts:
-            raise UserError(f"This model reads {wanted} files, but {path} holds {counts.most_common(1)[0][0]} data.")
-        raise UserError(f"{path} has no {wanted} files.")
-    return kind, [file for file, its_kind in files if its_kind == kind]
+        raise UserError(f"{path} has no {wanted} files{f', only {_tally(others)}' if others else ''}.")
+    return kind, [file for file, its_kind in files if its_kind == kind], others
+
+
+def _tally(files: Sequence[Path]) -> str:
+    suffixes = Counter(file.suffix.lower() or "without a suffix" for file in files)
+    return ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(5))
 
 
 def _read(file: Path, kind: Kind, settings: SourceSettings) -> list[Item]:

@@ -90,7 +90,8 @@ def ljspeech(root: Path) -> Found:
 
         root.mkdir(parents=True, exist_ok=True)
         torchaudio.datasets.LJSPEECH(root, download=True)
-    return find(folders[0] if folders else root / "LJSpeech-1.1" / "wavs", ["audio"], PLAIN)
+    found = find(folders[0] if folders else root / "LJSpeech-1.1" / "wavs", ["audio"], PLAIN)
+    return replace(found, notes=[f"Read from {found.where}"])
 
 
 NAMED: dict[str, tuple[Kind, Callable[[Path], Found]]] = {

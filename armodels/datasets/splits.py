@@ -35,6 +35,8 @@ def find_splits(settings: SourceSettings, kinds: Sequence[Kind]) -> Found:
         if splits.get("train") and not train:
             raise UserError(f"Everything in {found.where} is also in the held-out data.")
         raise UserError(f"{found.where if not train else settings.val_path or 'The validation folder'} is empty.")
+    if repeats := len(splits["train"]) - len(train):
+        found.notes.append(f"Not trained on, since they are also held out: {repeats:,} documents")
     if "validation" not in splits:
         train, splits["validation"] = hold_out(train, found.kind, settings.val_fraction or found.val_fraction)
         if not train or sum(item.size for item in splits["validation"]) < LEAST_HELD_OUT[found.kind]:

@@ -25,5 +25,6 @@ def describe_size(network: nn.Module) -> str:
     if isinstance(network, Network):
         line += f", {network.describe_reach()}"
         if network.has_cache:
-            line += f", cache {in_bytes(cache_bytes(network, 4))} a sequence ({in_bytes(cache_bytes(network, 2))} at 16 bits)"
+            single, half = (in_bytes(cache_bytes(network, width)) for width in (4, 2))
+            line += f", cache {single} a sequence ({half} at 16 bits)"
     return line

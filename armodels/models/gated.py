@@ -46,7 +46,7 @@ class GatedConfig(Options):
 
 def gate(x: Tensor) -> Tensor:
     signal, opening = x.chunk(2, dim=-1)
-    return signal.tanh() * opening.sigmoid()
+    return signal.contiguous().tanh() * opening.contiguous().sigmoid()  # on a CPU, strided inputs are far slower
 
 
 class GatedStack(nn.Module):

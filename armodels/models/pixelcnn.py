@@ -25,7 +25,7 @@ from armodels.models.gated import GatedConfig, GatedStack, exchange, gate
 
 
 class PixelCNNConfig(GatedConfig):
-    dilations: list[PositiveInt] = Field([1, 2, 1, 4, 1, 2], min_length=1)
+    dilations: list[PositiveInt] = Field([1, 2, 4, 8, 4, 2, 1], min_length=1)
     """The layers' dilations, repeated as often as needed."""
 
     @property

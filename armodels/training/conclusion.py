@@ -11,14 +11,10 @@ from armodels.inference.evaluation import report, write_json
 from armodels.inference.figures import Figures
 from armodels.inference.model import load
 from armodels.inference.sizing import describe_size
-from armodels.training.folder import RunFolder
+from armodels.training.job import Job
 from armodels.training.media import make_media, save_curves
-from armodels.training.preparation import Prepared
-from armodels.training.settings import Settings
-from armodels.training.tracking import Tracker
-from armodels.training.world import World
 
-NOUNS = {"text": "documents", "image": "images", "audio": "clips"}
+NOUNS = {"text": "document", "image": "image", "audio": "clip"}
 
 
 def short(path: Path) -> str:
@@ -31,66 +27,60 @@ def command(name: str, **options: object) -> str:
     return shlex.join(["python", "-m", f"armodels.{name}", *words])
 
 
-def introduce(prepared: Prepared, settings: Settings, network: nn.Module, folder: RunFolder, how: str) -> None:
-    found, train, validation = prepared.found, prepared.train, prepared.validation
-    noun = NOUNS[found.kind]
-    print(f"Model  {settings.model['name']}: {describe_size(network)}")
-    print(
-        f"Data   {short(settings.data.path) if settings.data.path else settings.data.name}: {prepared.codec.describe()}"
-    )
-    print(
-        f"       {len(train.tokens):,} tokens to train on ({noun}: {len(train):,}), "
-        f"{len(validation.tokens):,} held out ({noun}: {len(validation):,})"
-    )
-    if prepared.labels:
-        print(
-            f"       {len(prepared.labels):,} labels: {', '.join(prepared.labels[:12])}{', ...' * (len(prepared.labels) > 12)}"
-        )
-    for problem in dict.fromkeys(found.unreadable):
-        print(f"       Left out: {problem}")
-    print(f"Run    {short(folder.path)}: {how}", flush=True)
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def conclude(
-    prepared: Prepared,
-    settings: Settings,
-    folder: RunFolder,
-    world: World,
-    facts: Figures,
-    tracker: Tracker,
-    final: bool,
-) -> None:
-    model = load(folder.checkpoint("best"), world.device)
-    splits = prepared.found.splits
+def introduce(job: Job, network: nn.Module, how: str) -> None:
+    prepared, data, labels = job.prepared, job.settings.data, job.prepared.labels
+    found = prepared.found
+    train, held_out = (
+        f"{len(corpus.tokens):,} tokens in {counted(len(corpus), NOUNS[found.kind])}"
+        for corpus in (prepared.train, prepared.validation)
+    )
+    notes = [f"{train} to train on, {held_out} held out", *found.notes]
+    if labels:
+        notes.append(f"{counted(len(labels), 'label')}: {', '.join(labels[:12])}{', ...' * (len(labels) > 12)}")
+    notes += [f"Left out: {problem}" for problem in dict.fromkeys(found.unreadable)]
+    print(f"Model  {job.settings.model['name']}: {describe_size(network)}")
+    print(
+        f"Data   {short(data.path) if data.path else data.name}: {prepared.codec.describe()}", *notes, sep="\n       "
+    )
+    print(f"Run    {short(job.folder.path)}: {how}", flush=True)
+
+
+def conclude(job: Job, facts: Figures) -> None:
+    settings, folder, splits = job.settings, job.folder, job.prepared.found.splits
+    model = load(folder.checkpoint("best"), job.world.device)
     held_out = report(model, splits["validation"], settings.data)
-    # Sweeps choose by this, so it is the validation figure even when the summary is of the test set.
-    loss = held_out.get("nats_per_token", held_out.get("mse"))
     unit = figures.unit(model.codec, model.generates)
-    summary = {"model": settings.model["name"], "split": "test" if settings.test else "validation"}
+    summary: Figures = {"model": settings.model["name"], "split": "test" if settings.test else "validation"}
     summary |= report(model, splits["test"], settings.data) if settings.test else held_out
-    summary |= {"validation": {"loss": loss, unit: held_out[unit]}, "seed": settings.seed, **facts}
+    # Sweeps choose by this, so it is there even when the summary is of the test set.
+    summary["validation"] = {"loss": held_out["nats_per_token" if model.generates else "mse"], unit: held_out[unit]}
+    summary |= {"seed": settings.seed, **facts}
     write_json(folder.path / "summary.json", summary)
     save_curves(folder.read_metrics(), folder.path / "curves.png")
-    tracker.summarise(summary)
-    print(f"\n{str(summary['split']).capitalize()}: {figures.describe(summary)}")
+    job.tracker.summarise(summary)
+    print(f"\n{summary['split'].capitalize()}: {figures.describe(summary)}", flush=True)
     if facts["best_step"] < facts["steps"]:
         print(f"The best checkpoint is from step {facts['best_step']:,} of {facts['steps']:,}.")
-    media = make_media(model, prepared.validation, settings.seed)
+    media = make_media(model, job.prepared.validation, settings.seed)
     media.save(folder.path / "samples")
-    tracker.log_media(facts["steps"], media)
+    job.tracker.log_media(facts["steps"], media)
     if media.samples is not None and model.codec.kind == "text":
         print(f"\n{printable(media.samples.values[0]).strip()}\n")
-    print(
-        f"{'Samples' if model.generates else 'Reconstructions'} are in {short(folder.path / 'samples')}\n", flush=True
-    )
-    if not final:
-        return
-    if model.generates:
-        vocoder = {"mel": "CLIP.wav"} if model.codec.domain.mels else {"n": 16 if model.codec.kind == "image" else 1}
-        print(f"Sample more:   {command('sample', checkpoint=folder.path, **vocoder)}")
+    made = "Samples" if model.generates else "Reconstructions"
+    print(f"{made} are in {short(folder.path / 'samples')}\n", flush=True)
+
+
+def suggest(job: Job, facts: Figures) -> None:
+    codec, data, run = job.prepared.codec, job.settings.data, job.folder.path
+    if job.prepared.network is not None:
+        more = {"mel": "CLIP.wav"} if codec.domain.mels else {"n": 16} if codec.kind == "image" else {}
+        print(f"Sample more:   {command('sample', checkpoint=run, **more)}")
     else:
-        data = {"data.path": settings.data.path} if settings.data.path else {"data": settings.data.name}
-        print(f"Train a prior: {command('train', model='vq_transformer', **{'model.tokenizer': folder.path}, **data)}")
+        same: dict[str, object] = {"data.path": data.path} if data.path else {"data": data.name}
+        print(f"Train a prior: {command('train', model='vq_transformer', **{'model.tokenizer': run}, **same)}")
     if facts["steps"]:
-        longer = {"trainer.max_steps": 4 * facts["steps"]}
-        print(f"Train longer:  {command('train', resume=folder.path, **longer)}", flush=True)
+        print(f"Train longer:  {command('train', resume=run, **{'trainer.max_steps': 4 * facts['steps']})}", flush=True)

@@ -18,6 +18,8 @@ from armodels.files.atomic import replacing
 from armodels.files.text import read_text
 from armodels.training.settings import Settings
 
+TOKENIZER = "tokenizer"  # the first stage of model=vq_transformer: a run folder inside the run's own
+
 
 def fresh_folder(out: Path | None, stem: str) -> Path:
     """`out` if it is new or empty, or by default a new folder under runs/. An earlier run is never overwritten."""

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from armodels.core.errors import UserError
-from armodels.training.folder import RunFolder, fresh_folder
+from armodels.training.folder import TOKENIZER, RunFolder, fresh_folder
 from armodels.training.settings import Settings
 from armodels.training.world import joined, launched, local_devices
 
@@ -68,7 +68,7 @@ def _claim(settings: Settings, resumed: RunFolder | None, stack: ExitStack) -> R
             """A run refused before its first step gives its folder back, so the corrected command can use it."""
             started = any(folder.path.glob("**/metrics.csv")) or any(folder.path.glob("**/*.ckpt"))
             if kind is not None and issubclass(kind, UserError) and not started:
-                for made in ("wandb", "tokenizer"):
+                for made in ("wandb", TOKENIZER):
                     shutil.rmtree(folder.path / made, ignore_errors=True)
                 for made in ("config.yaml", ".lock"):
                     (folder.path / made).unlink(missing_ok=True)

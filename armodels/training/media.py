@@ -99,7 +99,7 @@ def audio_picture(clips: Sequence[Tensor], rate: int) -> Image.Image:
         spectrum = torch.stft(clip, len(window), window=window, pad_mode="constant", return_complex=True)
         decibels = 20 * (spectrum.abs() / window.sum()).clamp(min=1e-6).log10()
         extent = (0, len(clip) / rate, 0, rate / 2)
-        below.imshow(decibels, origin="lower", aspect="auto", extent=extent, vmin=-90, vmax=-10, cmap="magma")
+        below.imshow(decibels.numpy(), origin="lower", aspect="auto", extent=extent, vmin=-90, vmax=-10, cmap="magma")
         below.set_xlabel("seconds")
     axes[1, 0].set_ylabel("Hz")
     file = io.BytesIO()

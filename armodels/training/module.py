@@ -77,7 +77,8 @@ class Learner(pl.LightningModule):
                 parallel.laid_out_like(value, named[name]) if value.ndim else value
             )
         self.saved_moments = {}
-        self.live_weights, self.average_weights = list(self.network.parameters()), list(self.average.parameters())
+        self.live_weights: list[Tensor] = list(self.network.parameters())
+        self.average_weights: list[Tensor] = list(self.average.parameters())
         return self.optimizer
 
     def train_dataloader(self) -> Iterator[Part]:
@@ -117,7 +118,7 @@ class Learner(pl.LightningModule):
             self.objective.after_step(self.network)
             torch._foreach_lerp_(
                 self.average_weights, self.live_weights, 1 / (1 + self.step * self.settings.optim.average)
-            )  # type: ignore[arg-type]
+            )
         self.step += 1
 
     def averaged(self) -> Any:

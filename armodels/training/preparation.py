@@ -21,6 +21,7 @@ from armodels.datasets.splits import check_readable, find_splits
 from armodels.inference import checkpoint
 from armodels.inference.checkpoint import Checkpoint
 from armodels.models.vqvae import VQVAEConfig
+from armodels.training.folder import TOKENIZER, RunFolder
 from armodels.training.settings import Settings
 from armodels.training.world import World
 
@@ -36,10 +37,6 @@ class Prepared:
     train: Corpus
     validation: Corpus
     """Both are in the codec's tokens or, for a VQ-VAE, in its signal's."""
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        return fingerprints(self.found)
 
 
 def fingerprints(found: Found) -> dict[str, str]:
@@ -133,16 +130,15 @@ def new_network(settings: Settings, codec: Codec, labels: list[str], start: Chec
     return network
 
 
-def prepare(
-    settings: Settings, found: Found, world: World, resumed: Checkpoint | None, tokenizer: Path | None
-) -> Prepared:
+def prepare(settings: Settings, found: Found, world: World, resumed: Checkpoint | None, folder: RunFolder) -> Prepared:
     torch.manual_seed(settings.seed)
     if resumed is not None:
         codec, labels, network = resumed.codec, resumed.labels, resumed.network
     else:
         labels = label_names(settings, found)
-        start = world.leader_first(lambda: checkpoint.read(settings.init)) if settings.init else None
-        source = start or (tokenizer and read_tokenizer(tokenizer))
+        source = start = world.leader_first(lambda: checkpoint.read(str(settings.init))) if settings.init else None
+        if start is None and "tokenizer" in settings.model:
+            source = read_tokenizer(settings.model_options.tokenizer or folder.path / TOKENIZER)
         if source is None:
             codec = codecs.restore(world.once(lambda: new_codec(settings, found).state()))
         else:

@@ -21,16 +21,17 @@ class Schedule:
     steps: int | None = None
     """The plan. With a time budget it is unknown until the speed has been measured."""
     warm_from: int = 0
+    """Where an extended run took up again."""
     planned_at: int = 0
+    """The decay can't begin before the plan was made."""
 
     @classmethod
-    def of(cls, settings: TrainerSettings, per_epoch: int, step: int = 0) -> "Schedule":
-        """The schedule that `settings` ask for. `step` is where an extended run stands."""
+    def of(cls, settings: TrainerSettings, per_epoch: int, time_share: float = 1.0) -> "Schedule":
         limits = [limit for limit in (settings.max_steps, (settings.max_epochs or 0) * per_epoch) if limit]
         most, seconds = min(limits, default=None), settings.max_time
         if most is None and seconds is None:
             most, seconds = max(FEWEST_DEFAULT_STEPS, DEFAULT_EPOCHS * per_epoch), DEFAULT_SECONDS
-        return cls(most, seconds, None if seconds else most, step, step)
+        return cls(most, seconds * time_share) if seconds else cls(most, None, most)
 
     @property
     def last_step(self) -> float:

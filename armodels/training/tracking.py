@@ -16,6 +16,23 @@ def tracking_mode(settings: Settings) -> str:
     return settings.wandb.mode or os.environ.get("WANDB_MODE") or "offline"
 
 
+def _client() -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or its crash reports would be uploaded unasked
+    import wandb
+
+    return wandb
+
+
+def log_in() -> None:
+    wandb = _client()
+    try:
+        known = wandb.login(prompt=False, verify=False)
+    except wandb.Error as error:
+        raise UserError(f"W&B refused the key: {error}") from None
+    if not known:
+        raise UserError("W&B has no key to go online with. Run `wandb login`, or set WANDB_API_KEY.")
+
+
 class Tracker:
     def __init__(self, run: Any) -> None:
         self.run = run
@@ -28,8 +45,7 @@ class Tracker:
     def log_media(self, step: int, media: Media) -> None:
         if self.run is None:
             return
-        import wandb
-
+        wandb = _client()
         row: dict[str, Any] = {name: wandb.Image(picture) for name, picture in media.pictures.items()}
         row |= {name: wandb.Audio(clip.numpy(), sample_rate=media.rate) for name, clip in media.clips.items()}
         if media.html:
@@ -48,13 +64,13 @@ def tracking(settings: Settings, folder: RunFolder, run_id: str) -> Iterator[Tra
     if mode == "disabled":
         yield Tracker(None)
         return
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
+    wandb = _client()
 
     online = mode in ("online", "shared")
+    if online:
+        wandb.setup(wandb.Settings(mode=mode))  # wandb.mode outranks WANDB_MODE, at login too
+        log_in()
     try:
-        if online and not wandb.login(prompt=False, verify=False):
-            raise UserError("W&B is set to online, but has no key. Run `wandb login`, or pass wandb.mode=offline.")
         run = wandb.init(
             id=run_id,
             name=f"{folder.path.parent.name}/{folder.path.name}" if settings.wandb.group else folder.path.name,
@@ -66,10 +82,10 @@ def tracking(settings: Settings, folder: RunFolder, run_id: str) -> Iterator[Tra
             dir=folder.path,
             resume="allow" if online else None,
             reinit="create_new",
-            settings=wandb.Settings(mode=mode, silent=True, console="off", disable_git=True, save_code=False),  # type: ignore[arg-type]
+            settings=wandb.Settings(mode=mode, silent=True, console="off", disable_git=True, save_code=False),
         )
     except (wandb.Error, ValueError) as error:
-        raise UserError(f"W&B didn't start: {error}") if not isinstance(error, UserError) else error from None
+        raise UserError(f"W&B didn't start: {error}") from None
     # Our own axis: W&B's step can't go back, and a resumed run repeats the steps since its checkpoint.
     run.define_metric("*", step_metric="step")
     failed = True

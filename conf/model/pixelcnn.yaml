@@ -10,7 +10,7 @@ presets:
 
 sizes:
   small:
-    model: {layers: 6, width: 32, skip_width: 64}
+    model: {layers: 7, width: 32, skip_width: 64}
   base:
     model: {layers: 10, width: 128, skip_width: 128, dropout: 0.1}
     data: {batch_tokens: 65536}

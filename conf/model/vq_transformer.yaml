@@ -11,7 +11,7 @@ presets:
 
 sizes:
   small:
-    model: {layers: 4, width: 128, heads: 4, context: 256, vqvae: {layers: 2, width: 64}}
+    model: {layers: 4, width: 128, heads: 4, context: 256, dropout: 0.1, vqvae: {layers: 2, width: 64, codes: 128}}
   base:
     model: {layers: 6, width: 384, heads: 6, context: 512, dropout: 0.1, vqvae: {layers: 3, width: 128}}
     data: {batch_tokens: 16384}
