@@ -4,6 +4,7 @@ defaults:
   - _self_
   - data: plays
   - model: transformer
+  - recipe: null
   - sweep: null
   - launcher: null
   - override hydra/job_logging: none

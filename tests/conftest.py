@@ -21,7 +21,10 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    os.environ["ARMODELS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"  # workers share compiled kernels
+    cache.mkdir(exist_ok=True)
+    os.environ["ARMODELS_CACHE"] = str(cache)
 
 
 @pytest.fixture(autouse=True)

@@ -44,7 +44,12 @@ def cases(trained):
         "fsq": ("vqvae", {"model__quantizer": "fsq"}),
         "prior": (
             "vq_transformer",
-            {"model__tokenizer": str(trained("vqvae")), "data__val_fraction": 0.01, "trainer__strategy": "fsdp"},
+            {
+                "model__tokenizer": str(trained("vqvae")),
+                "data__val_fraction": 0.01,
+                "model__dropout": 0,
+                "trainer__strategy": "fsdp",
+            },
         ),
         "vq_transformer": ("vq_transformer", {}),
     }
@@ -61,6 +66,10 @@ def two(data, cases, tmp_path_factory):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
     layouts = [["--nproc-per-node=2"]] if GPUS else [["--nnodes=2", f"--node-rank={node}"] for node in (0, 1)]
     script = [Path(ranks.__file__), data, root, json.dumps(cases), ACCELERATOR]
+    kernels = Path(os.environ["ARMODELS_CACHE"], "kernels")
+    kernels.mkdir(exist_ok=True)
+    (root / "cache").mkdir()  # no tokens yet, so that a rank has to write them
+    (root / "cache/kernels").symlink_to(kernels)
     environment = os.environ | {"ARMODELS_CACHE": str(root / "cache")}
     nodes = [subprocess.Popen([*torchrun, *layout, *script], env=environment) for layout in layouts]
     try:
@@ -92,7 +101,9 @@ def test_two_ranks_compute_what_one_does(name, two, cases, data, tmp_path):
 @pytest.mark.parametrize("name", [*NAMES, "vq_transformer"])
 def test_ranks_read_different_data_and_end_with_the_same_weights(name, two):
     first, second = both(two, name)
-    assert not set(map(tuple, first["tokens"].tolist())) & set(map(tuple, second["tokens"].tolist()))
+    assert (len(first["tokens"]), len(second["tokens"])) in ((2, 3), (1, 1))
+    if name not in ("prior", "vq_transformer"):  # different images can have the same codes
+        assert not set(map(tuple, first["tokens"].tolist())) & set(map(tuple, second["tokens"].tolist()))
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
 
 

@@ -3,12 +3,14 @@ import json
 import subprocess
 import sys
 
+import hydra
 import pytest
 import tiny
 import yaml
 from test_resume import at_step, interrupt
 
 import armodels
+from armodels.cli import configs
 from armodels.training import descent
 from armodels.training.dashboard import workspace
 
@@ -20,14 +22,13 @@ def offline_runs(run):
         lines = subprocess.check_output([sys.executable, "-m", "wandb", "leet", "inspect", "--json", folder], text=True)
         kinds = {}
         for record in map(json.loads, lines.splitlines()):
-            for kind, body in record.get("record", record).items():
-                kinds.setdefault(kind, []).append(body)
+            kinds.setdefault(record["type"], []).append(record.get(record["type"]))
         found.append(kinds)
     return found
 
 
 def logged(records):
-    return {item.get("key") or item["nested_key"][0] for row in records["history"] for item in row["item"]}
+    return {key.partition(".")[0] for row in records["history"] for key in row["item"]}
 
 
 def ranking(folder):
@@ -40,21 +41,22 @@ def sweep_words(data, out, **changes):
 
 
 def test_a_sweep_survives_a_failing_job_and_ranks_the_rest(data, tmp_path):
-    words = sweep_words(data, tmp_path / "sweep", optim__lr="0.001,1e30,0.01", wandb__mode="offline")
+    words = sweep_words(data, tmp_path / "sweep", optim__lr="0.001,1e30,0.01,-1", wandb__mode="offline")
     done = tiny.command("train", "-m", *words, status=1)
-    assert "1 of 3 jobs failed: 1." in done.stderr and "Traceback" not in done.stderr
+    assert "2 of 4 jobs failed: 1, 3." in done.stderr and "Traceback" not in done.stderr
     rows = ranking(tmp_path / "sweep")
     assert [(row["rank"], row["options"]) for row in rows] == [
         ("1", "optim.lr=0.01"),
         ("2", "optim.lr=0.001"),
         ("", "optim.lr=1e+30"),
+        ("", "optim.lr=-1"),
     ]
     assert (tmp_path / "sweep/ranking.png").exists()
-    runs = [offline_runs(tmp_path / "sweep" / job)[0] for job in "012"]
-    assert len({run["run"][0]["run_id"] for run in runs}) == 3 and {run["run"][0]["run_group"] for run in runs} == {
+    runs = [offline_runs(tmp_path / "sweep" / job)[0] for job in "0123"]
+    assert len({run["run"][0]["run_id"] for run in runs}) == 4 and {run["run"][0]["run_group"] for run in runs} == {
         "sweep"
     }
-    assert [run["exit"][0].get("exit_code", 0) for run in runs] == [0, 1, 0]
+    assert [run["exit"][0].get("exit_code", 0) for run in runs] == [0, 1, 0, 1]
 
 
 def test_a_sweep_over_models_and_devices(data, tmp_path):
@@ -82,11 +84,10 @@ def test_optuna_gets_the_validation_loss_through_submitit(data, tmp_path):
     assert best["best_value"] == pytest.approx(min(losses)) and losses[0] != losses[1]
 
 
-def test_the_slurm_launcher_asks_for_a_gpu_a_device(cli):
-    _, out, _ = cli(
-        "train", "launcher=slurm", "trainer.devices=4", "--cfg", "hydra", "--resolve", "-p", "hydra.launcher"
-    )
-    assert yaml.safe_load(out)["gpus_per_node"] == 4
+def test_the_slurm_launcher_asks_for_a_gpu_a_device():
+    with hydra.initialize_config_dir(configs.CONF, version_base="1.3"):
+        config = hydra.compose("train", configs.overrides(["launcher=slurm", "trainer.devices=4"]), True)
+    assert config.hydra.launcher.gpus_per_node == 4
 
 
 def test_every_dashboard_panel_shows_something_that_is_logged(data, tmp_path):
@@ -118,7 +119,7 @@ def test_a_resumed_run_continues_its_wandb_run_and_samples_at_intervals(data, tm
     armodels.fit(resume=tmp_path)
     runs = offline_runs(tmp_path)
     assert len({run["run"][0]["run_id"] for run in runs}) == 1 < len(runs) and "samples/text" in logged(runs[0])
-    assert "model" in {item["key"] for item in runs[0]["run"][0]["config"]["update"]}
+    assert runs[0]["run"][0]["config"]["update"]["model"]["width"] == 16
 
 
 def test_wandb_mode_is_respected(data, tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ from armodels.training.folder import RunFolder
 from armodels.training.settings import Settings, merged
 
 CONF = str(files("armodels") / "conf")
-GROUPS = ("model", "data", "sweep", "launcher")
+GROUPS = ("model", "data", "recipe", "sweep", "launcher")
 OTHER_TEXT = ("resume", "checkpoint", "model.tokenizer")
 LIMITS = ("max_steps", "max_time", "max_epochs")
 RESUMABLE = {"trainer", "wandb", "test", "compile", "checkpoint_activations"}

@@ -17,10 +17,12 @@ from rich.text import Text
 
 from armodels.cli import configs
 from armodels.core.errors import UserError
+from armodels.training.folder import RunFolder
 from armodels.training.launch import WorkersFailed, launch
 from armodels.training.settings import merged
+from armodels.training.tracking import record_refusal
 
-JOBS = ".jobs"  # beside the run folders, since a job that is refused leaves none
+JOBS = ".jobs"  # beside the run folders, which must be empty when their jobs start
 
 
 def run_job(values: dict[str, Any], own_data: bool, folder: Path, overrides: list[str]) -> float:
@@ -29,17 +31,16 @@ def run_job(values: dict[str, Any], own_data: bool, folder: Path, overrides: lis
     (folder.parent / JOBS).mkdir(exist_ok=True)
     (folder.parent / JOBS / folder.name).write_text(json.dumps(shown))
     print(f"\nJob {folder.name}: {' '.join(shown)}", flush=True)
+    values = merged({"wandb": {"group": folder.parent.name}}, values | {"out": str(folder)})
     try:
-        settings = configs.settings_of(
-            merged({"wandb": {"group": folder.parent.name}}, values | {"out": folder}), own_data
-        )
-        launch(settings, apart=True)
-    except WorkersFailed as failure:
-        if failure.status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
-            sys.exit(failure.status)
-        return math.inf
+        launch(configs.settings_of(values, own_data), apart=True)
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        if not isinstance(error, WorkersFailed):
+            print(f"Error: {error}", file=sys.stderr)
+        elif error.status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            sys.exit(error.status)
+        if not any(folder.glob("**/wandb")):
+            record_refusal(values, RunFolder(folder))
         return math.inf
     return float(json.loads((folder / "summary.json").read_text())["validation"]["loss"])
 

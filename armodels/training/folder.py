@@ -96,6 +96,7 @@ class MetricsFile:
             row | {"step": int(row["step"])} for row in folder.read_metrics() if row["step"] <= step
         ]
         self.columns: list[str] = []
+        self.path.touch()  # from here on, the folder holds a run
 
     def add(self, row: Mapping[str, float]) -> None:
         self.rows.append(dict(row))

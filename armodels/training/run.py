@@ -64,7 +64,9 @@ def _stage(settings: Settings, folder: RunFolder, world: World, found: Found, sh
     with ExitStack() as stack:
         stack.enter_context(keeping_memory())
         trackers = [Tracker(None)]
-        world.once(lambda: trackers.append(stack.enter_context(tracking(settings, folder, run_id))))
+        world.once(
+            lambda: trackers.append(stack.enter_context(tracking(settings.model_dump(mode="json"), folder, run_id)))
+        )
         job = Job(settings, folder, world, prepared, trackers[-1], share)
         facts = world.once(lambda: _count(job)) if isinstance(prepared.network, NGram) else descend(job, state, run_id)
         world.once(lambda: conclusion.conclude(job, facts))

@@ -151,6 +151,8 @@ class Supervisor(pl.Callback):
         learner, record = self.learner, self.record
         record.loss_sum, record.token_sum = self._summed_loss(), learner.token_sum
         record.seconds = self.saved_at = time.perf_counter() - self.began
+        if record.best_step is None:  # stopped before the first validation, and `load` must find something
+            self._save("best", None)
         self._save("last", learner.resumable_state() | {"record": asdict(record), "schedule": asdict(learner.schedule)})
 
     def _save(self, name: str, training: dict[str, Any] | None) -> None:

@@ -2,18 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from armodels.core.errors import UserError
 from armodels.inference.figures import Figures
 from armodels.training.folder import RunFolder
 from armodels.training.media import Media
-from armodels.training.settings import Settings
-
-
-def tracking_mode(settings: Settings) -> str:
-    return settings.wandb.mode or os.environ.get("WANDB_MODE") or "offline"
+from armodels.training.settings import WandbSettings
 
 
 def _client() -> Any:
@@ -58,9 +54,10 @@ class Tracker:
 
 
 @contextmanager
-def tracking(settings: Settings, folder: RunFolder, run_id: str) -> Iterator[Tracker]:
+def tracking(config: dict[str, Any], folder: RunFolder, run_id: str | None) -> Iterator[Tracker]:
     """A resumed run passes the same `run_id`, and so continues its W&B run. An error marks the run failed."""
-    mode = tracking_mode(settings)
+    settings = WandbSettings.parse(config["wandb"], "wandb.")
+    mode = settings.mode or os.environ.get("WANDB_MODE") or "offline"
     if mode == "disabled":
         yield Tracker(None)
         return
@@ -73,12 +70,12 @@ def tracking(settings: Settings, folder: RunFolder, run_id: str) -> Iterator[Tra
     try:
         run = wandb.init(
             id=run_id,
-            name=f"{folder.path.parent.name}/{folder.path.name}" if settings.wandb.group else folder.path.name,
-            project=settings.wandb.project or os.environ.get("WANDB_PROJECT", "armodels"),
-            entity=settings.wandb.entity,
-            group=settings.wandb.group,
-            job_type=settings.model["name"],
-            config=settings.model_dump(mode="json"),
+            name=f"{folder.path.parent.name}/{folder.path.name}" if settings.group else folder.path.name,
+            project=settings.project or os.environ.get("WANDB_PROJECT", "armodels"),
+            entity=settings.entity,
+            group=settings.group,
+            job_type=config["model"]["name"],
+            config=config,
             dir=folder.path,
             resume="allow" if online else None,
             reinit="create_new",
@@ -94,3 +91,10 @@ def tracking(settings: Settings, folder: RunFolder, run_id: str) -> Iterator[Tra
         failed = False
     finally:
         run.finish(exit_code=int(failed))
+
+
+def record_refusal(config: dict[str, Any], folder: RunFolder) -> None:
+    """A failed W&B run for a sweep's job that never got as far as starting one."""
+    folder.path.mkdir(exist_ok=True)
+    with suppress(UserError), tracking(config, folder, None):
+        raise UserError
