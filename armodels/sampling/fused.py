@@ -84,6 +84,10 @@ class FusedEngine(Engine):
             return f"its kernels take float32 weights, not {network.dtype}"
         return altered(network, kind)
 
+    @staticmethod
+    def row_bytes(network: Network, length: int) -> int:
+        return runner_for(network).row_bytes(network, length)
+
     def __init__(self, job: Job) -> None:
         from armodels.kernels.cpu import threads
 

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 import torch
@@ -20,6 +22,8 @@ from armodels.sampling.stopping import Reason, Rule
 
 CHUNK_SECONDS = 0.05  # short enough for streaming, stop rules and Ctrl-C; long enough to hide the loop's own cost
 CHUNK_TOKENS = 1 << 18
+FUSED_ROWS = 384  # more rows than this at once would take more memory, and be no faster
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 PROMPT_SPREAD = 32  # rows share a batch if their prompts differ by this much, or by what they will draw
 
 
@@ -85,7 +89,7 @@ class Sampler:
             position, steps = stop, max(1, min(8 * steps, fitting, CHUNK_TOKENS // len(rows)))
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
-        size = self.batch_size or (self._rows_that_fit(rows) if len(rows) > 1 else 1)
+        size = self._batch_size(rows)
         batch: list[Row] = []
         for row in sorted(rows, key=lambda row: len(row.prompt)):
             spread = len(row.prompt) - len(batch[0].prompt) if batch else 0
@@ -95,18 +99,33 @@ class Sampler:
             batch.append(row)
         yield batch
 
-    def _rows_that_fit(self, rows: Sequence[Row]) -> int:
+    def _batch_size(self, rows: Sequence[Row]) -> int:
+        """As many rows as were asked for and fit in memory. If not even one fits, the request is refused."""
         network, length = self.network, max(row.end for row in rows)
-        # The margins cover a prefill's activations and the controls' copies of the logits.
-        held = network.new_cache(1, length).nbytes if network.has_cache else 0
+        twins, free = 2 if self.controls.guided else 1, free_memory(network.device)
+        if self.engine is FusedEngine:
+            held, margin, wanted = FusedEngine.row_bytes(network, length), 1, self.batch_size or FUSED_ROWS
+        else:  # the margin covers a prefill's activations
+            held = network.new_cache(1, length).nbytes if network.has_cache else 0
+            margin, wanted = 8, self.batch_size or len(rows)
+        if twins * held > free:
+            raise UserError(
+                f"A sample of {length:,} tokens needs {twins * held / 1e9:,.1f} GB for its cache, "
+                f"and {free / 1e9:,.1f} GB is free. Lower length."
+            )
         if self.engine.name == "naive":
             held += length * (4 * network.head.size + (1 << 15))
-        row_bytes = (8 * held + 64 * network.head.size) * (2 if self.controls.guided else 1)
-        return max(1, free_memory(network.device) // 2 // row_bytes)
+        row_bytes = twins * (margin * held + 64 * network.head.size)  # the controls copy the logits
+        return max(1, min(wanted, free // 2 // row_bytes))
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit is not the machine's
+        free = min(free, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def check_fits(rows: int, length: int) -> None:

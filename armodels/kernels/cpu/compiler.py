@@ -29,7 +29,7 @@ _compiling = threading.Lock()
 
 def routine(function: Function) -> Function:
     """A part of a kernel. It can't be called from Python."""
-    return cast(Function, njit(no_cpython_wrapper=True, **OPTIONS)(function))
+    return cast(Function, njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:

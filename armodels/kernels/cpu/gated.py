@@ -13,6 +13,8 @@ from armodels.kernels.cpu.maths import ONE, add, copy, f32, gate, relu
 from armodels.kernels.cpu.matrix import ADD, SET, Affine, Matrices, aligned, array, multiply, pack, padded
 from armodels.models.gated import GatedStack
 
+BATCHED_TAPS = 8
+
 
 class Embedding(NamedTuple):
     """bias + the sum over channels of levels[token] x weight[channel]."""
@@ -26,7 +28,8 @@ class Embedding(NamedTuple):
 
 class Weights(NamedTuple):
     matrices: Matrices
-    """Each layer's gates and residual, with the skip in place of the last residual. Then two for each channel."""
+    """Each layer's delayed tap. Then each layer's present tap and residual, the skip in place of the last residual.
+    Then the head's two for each channel."""
     embedding: Embedding
     offsets: np.ndarray
     """(layers + 1,): where each layer's slots start in the ring."""
@@ -35,14 +38,13 @@ class Weights(NamedTuple):
 
 
 class State(NamedTuple):
-    """The first axis of each is the row."""
-
     recent: np.ndarray
     """(rows, channels): each channel's latest token."""
     ring: np.ndarray
-    taps: np.ndarray
-    """A layer's input from `dilation` places ago, then its input now."""
+    """(slots x rows, width)"""
     inner: np.ndarray
+    """(layers, places x rows, padded 2 x width): the gates' inputs, for this place and perhaps the next few."""
+    x: np.ndarray
     gated: np.ndarray
     """(rows, layers x width)"""
     features: np.ndarray
@@ -63,26 +65,31 @@ class Biases(NamedTuple):
 
 def pack_stack(stack: GatedStack, head: Head, embedding: Embedding, bits: int) -> Weights:
     assert isinstance(head, ValueHead)
-    pairs = [
-        *zip(stack.gates, [*stack.residuals, stack.skip], strict=True),
-        *zip(head.hidden, head.output, strict=True),
-    ]
+    width, gates = len(embedding.bias), [Affine.of(layer) for layer in stack.gates]
+    layers = [layer._replace(inputs=slice(width)) for layer in gates]
+    for layer, following in zip(gates, [*stack.residuals, stack.skip], strict=True):
+        layers += [layer._replace(inputs=slice(width, None), bias=None), Affine.of(following)]
+    layers += [Affine.of(layer) for pair in zip(head.hidden, head.output, strict=True) for layer in pair]
     earlier = torch.zeros(head.channels, head.channels, stack.skip.out_features)
-    for channel, layer in enumerate(head.earlier, 1):
-        earlier[channel, :channel] = layer.get_parameter("weight").detach().T
-    matrices = pack((Affine.of(layer) for pair in pairs for layer in pair), bits)
-    return Weights(matrices, embedding, np.array(stack.offsets, np.int64), array(earlier))
+    for channel, linear in enumerate(head.earlier, 1):
+        earlier[channel, :channel] = linear.get_parameter("weight").detach().T
+    return Weights(pack(layers, bits), embedding, np.array(stack.offsets, np.int64), array(earlier))
+
+
+def row_bytes(stack: GatedStack, width: int) -> int:
+    return 4 * (stack.reach * width + len(stack.dilations) * (padded(2 * width) + width))
 
 
 def new_state(weights: Weights, recent: Tensor, size: int) -> State:
     """For rows that have seen only `recent`, and a head of `size` parameters."""
     rows, width, skip_width = len(recent), len(weights.embedding.bias), weights.earlier.shape[2]
+    layers = len(weights.offsets) - 1
     return State(
         recent=array(recent).copy(),
-        ring=aligned(rows, weights.offsets[-1], width),
-        taps=aligned(rows, width + padded(width)),
-        inner=aligned(rows, padded(2 * width)),
-        gated=aligned(rows, (len(weights.offsets) - 1) * width),
+        ring=aligned(weights.offsets[-1] * rows, width),
+        inner=aligned(layers, max(1, BATCHED_TAPS // rows) * rows, padded(2 * width)),
+        x=aligned(rows, padded(width)),
+        gated=aligned(rows, layers * width),
         features=aligned(rows, padded(skip_width)),
         hidden=aligned(rows, padded(skip_width)),
         params=aligned(rows, padded(size)),
@@ -99,24 +106,41 @@ def embed(embedding: Embedding, tokens: np.ndarray, x: np.ndarray) -> None:
 
 
 @inlined
+def read_past(weights: Weights, state: State, place: int) -> None:
+    """Start each layer's gates from its delayed tap.
+
+    Those inputs are known `dilation` places early, so a few rows take several places through one load of the weights.
+    """
+    rows = len(state.recent)
+    places = state.inner.shape[1] // rows
+    for layer in range(len(state.inner)):
+        dilation = weights.offsets[layer + 1] - weights.offsets[layer]
+        phase = place % dilation
+        if phase % places == 0:
+            first, count = weights.offsets[layer] + phase, min(places, dilation - phase)
+            multiply(
+                weights.matrices, layer, state.ring[first * rows : (first + count) * rows], state.inner[layer], SET
+            )
+
+
+@inlined
 def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> None:
     """`state.features` at `place`, from `state.recent`."""
-    rows, width, layers = len(state.recent), len(weights.embedding.bias), len(weights.offsets) - 1
-    last_frame = biases.frames.shape[1] - 1
+    rows, width, layers = len(state.recent), len(weights.embedding.bias), len(state.inner)
+    places, last_frame = state.inner.shape[1] // rows, biases.frames.shape[1] - 1
     frame = min((place - biases.first) // biases.hop, last_frame)
     share = f32((place - biases.first) % biases.hop) / f32(biases.hop)
     for row in range(rows):
-        x = state.taps[row][width : 2 * width]
-        copy(weights.embedding.bias, x)
-        embed(weights.embedding, state.recent[row], x)
+        copy(weights.embedding.bias, state.x[row][:width])
+        embed(weights.embedding, state.recent[row], state.x[row][:width])
+    read_past(weights, state, place)
     for layer in range(layers):
-        slot = weights.offsets[layer] + place % (weights.offsets[layer + 1] - weights.offsets[layer])
+        phase, matrix = place % (weights.offsets[layer + 1] - weights.offsets[layer]), layers + 2 * layer
+        inners = state.inner[layer][phase % places * rows :]
+        multiply(weights.matrices, matrix, state.x, inners, ADD)
         for row in range(rows):
-            copy(state.ring[row, slot], state.taps[row][:width])
-            copy(state.taps[row][width:], state.ring[row, slot])
-        multiply(weights.matrices, 2 * layer, state.taps, state.inner, SET)
-        for row in range(rows):
-            inner = state.inner[row][: 2 * width]
+            copy(state.x[row], state.ring[(weights.offsets[layer] + phase) * rows + row])
+            inner = inners[row][: 2 * width]
             if frame >= 0:
                 add(biases.frames[row, frame, layer], ONE - share, inner)
                 if share > 0:
@@ -125,8 +149,8 @@ def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> Non
             for index in range(width):
                 gated[index] = gate(inner[index], opening[index])
         if layer < layers - 1:
-            multiply(weights.matrices, 2 * layer + 1, state.gated[:, layer * width :], state.taps[:, width:], ADD)
-    multiply(weights.matrices, 2 * layers - 1, state.gated, state.features, SET)
+            multiply(weights.matrices, matrix + 1, state.gated[:, layer * width :], state.x, ADD)
+    multiply(weights.matrices, 3 * layers - 1, state.gated, state.features, SET)
     for row in range(rows):
         relu(state.features[row])
 
@@ -134,7 +158,7 @@ def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> Non
 @inlined
 def run_head(weights: Weights, state: State, channel: int, vocab: int) -> None:
     """`state.params` for `channel`, from `state.features`."""
-    matrix = 2 * (len(weights.offsets) - 1 + channel)
+    matrix = 3 * len(state.inner) + 2 * channel
     multiply(weights.matrices, matrix, state.features, state.hidden, SET)
     for row in range(len(state.recent)):
         hidden = state.hidden[row][: weights.earlier.shape[2]]

@@ -33,6 +33,8 @@ class Affine(NamedTuple):
     bias: Tensor | None = None
     parts: int = 1
     """The outputs are this many equal parts, whose panels take turns."""
+    inputs: slice = slice(None)
+    """The columns to keep. They are rounded as part of the whole."""
 
     @classmethod
     def of(cls, layer: torch.nn.Module, parts: int = 1) -> "Affine":
@@ -69,7 +71,7 @@ def array(tensor: Tensor) -> np.ndarray:
 def pack(layers: Iterable[Affine], bits: int) -> Matrices:
     layers, table, size = list(layers), [], 0
     for layer in layers:
-        depth, panels = layer.weight.shape[1], len(layer.panels())
+        depth, panels = layer.weight[:, layer.inputs].shape[1], len(layer.panels())
         table.append((size, depth, panels))
         size += panels * (depth * PANEL * bits // 8 + AFFINE_BYTES)
     data, written = aligned(size, dtype=np.uint8), 0
@@ -77,7 +79,7 @@ def pack(layers: Iterable[Affine], bits: int) -> Matrices:
         for outputs in layer.panels():
             values, scale = quantise(layer.weight[outputs], bits)
             bias = torch.zeros_like(scale) if layer.bias is None else layer.bias[outputs, None]
-            for part in (values, scale, bias):
+            for part in (values[:, layer.inputs], scale, bias):
                 block = array(F.pad(part.T, (0, PANEL - len(part)))).reshape(-1).view(np.uint8)
                 data[written : written + len(block)] = block
                 written += len(block)

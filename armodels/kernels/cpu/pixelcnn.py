@@ -1,6 +1,5 @@
 """Running PixelCNN: the vertical stack once for each row of the image, then the gated-stack kernel along it."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from armodels.kernels.cpu.draw import Chunk
 from armodels.kernels.cpu.maths import ONE, ZERO, add, copy, gate
 from armodels.kernels.cpu.matrix import SET, Affine, Matrices, aligned, array, multiply, pack, padded
 from armodels.kernels.cpu.runner import Runner, given
+from armodels.kernels.cpu.threads import Calls
 from armodels.models.pixelcnn import PixelCNN
 
 
@@ -111,7 +111,11 @@ class PixelCNNRunner(Runner):
             gated.Embedding(levels, array(above), array(network.embed_above.get_parameter("bias"))),
         )
 
-    def calls(self, chunk: Chunk) -> Iterator[None]:
+    @staticmethod
+    def row_bytes(network: PixelCNN, length: int) -> int:
+        return (network.columns + 1) * gated.row_bytes(network.stack, network.config.width)
+
+    def calls(self, chunk: Chunk) -> Calls:
         biases, twins = gated.Biases(self.above.biases, 0, 1), len(self.row) // len(chunk.tokens)
         for part in (given(self.unread, chunk), chunk):
             first = 0

@@ -1,7 +1,6 @@
 """What the fused engine asks of each kind of network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from armodels.core.condition import Condition
 from armodels.kernels.cpu.draw import Chunk
+from armodels.kernels.cpu.threads import Calls
 from armodels.kernels.cpu.tile import TILE_ROWS
 
 CALL_WORK = 2e10  # multiplications in one call of a kernel, which Ctrl-C can't interrupt
@@ -30,13 +30,18 @@ class Runner(ABC):
         """The weights as the kernel reads them."""
 
     @staticmethod
+    @abstractmethod
+    def row_bytes(network: Any, length: int) -> int:
+        """The memory that one row's cache takes."""
+
+    @staticmethod
     def group_size(weights: Any) -> int:
         """The most rows that are worth running together: more would push each other out of the cache."""
         return 4 * TILE_ROWS
 
     @abstractmethod
-    def calls(self, chunk: Chunk) -> Iterator[None]:
-        """Fill in `chunk`, after whatever is unread of the prefix. Yields between calls, where it may be abandoned."""
+    def calls(self, chunk: Chunk) -> Calls:
+        """Fill in `chunk`, after whatever is unread of the prefix."""
 
 
 def given(tokens: np.ndarray, like: Chunk) -> Chunk:

@@ -3,12 +3,15 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import torch
+
+Calls = Generator[None, None, None]
+"""Work that pauses between calls of a kernel, where it may be abandoned."""
 
 
 @cache
@@ -25,7 +28,7 @@ def available() -> int:
     return min(torch.get_num_threads(), cores)
 
 
-def exhaust(tasks: Sequence[Iterator[None]], threads: int) -> None:
+def exhaust(tasks: Sequence[Calls], threads: int) -> None:
     """Run every task to its end, each on the next thread that is free. An error or Ctrl-C stops them all."""
     waiting, stopped = deque(tasks), threading.Event()
 
@@ -37,6 +40,7 @@ def exhaust(tasks: Sequence[Iterator[None]], threads: int) -> None:
                 return
             for _ in task:
                 if stopped.is_set():
+                    task.close()
                     return
 
     helpers = [pool().submit(work) for _ in range(min(threads, len(tasks)) - 1)]

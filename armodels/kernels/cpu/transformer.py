@@ -1,7 +1,5 @@
 """Running a Transformer on its kernel: packing it, reading prompts in blocks, and sliding the window."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,6 +12,7 @@ from armodels.kernels.cpu.draw import Chunk
 from armodels.kernels.cpu.matrix import Affine, aligned, array, pack, padded
 from armodels.kernels.cpu.runner import CALL_WORK, Runner
 from armodels.kernels.cpu.team import new_board
+from armodels.kernels.cpu.threads import Calls
 from armodels.kernels.cpu.tile import PANEL, TILE_ROWS
 from armodels.models.transformer import Transformer
 
@@ -88,10 +87,16 @@ class TransformerRunner(Runner):
         )
 
     @staticmethod
+    def row_bytes(network: Transformer, length: int) -> int:
+        config, slots = network.config, min(network.context, length + 1)
+        keys, values = padded(slots) * config.head_size, slots * padded(config.head_size)
+        return 4 * config.layers * config.key_heads * (keys + values)
+
+    @staticmethod
     def group_size(weights: blocks.Weights) -> int:
         return min(MOST_ITEMS, max(1, int(CALL_WORK / (work(weights) * TILE_ROWS))) * TILE_ROWS)
 
-    def calls(self, chunk: Chunk) -> Iterator[None]:
+    def calls(self, chunk: Chunk) -> Calls:
         first, inputs = 0, self.state.inputs
         while first < chunk.tokens.shape[1]:
             if self.held > self.context:

@@ -1,7 +1,5 @@
 """Running WaveNet on the gated-stack kernel."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from armodels.kernels.cpu import gated
 from armodels.kernels.cpu.draw import Chunk
 from armodels.kernels.cpu.matrix import array
 from armodels.kernels.cpu.runner import CALL_WORK, Runner, given
+from armodels.kernels.cpu.threads import Calls
 from armodels.models.wavenet import WaveNet
 
 NO_FRAMES = np.empty((0, 0, 0, 0), np.float32)
@@ -32,7 +31,11 @@ class WaveNetRunner(Runner):
         embedding = gated.Embedding(array(network.levels), array(layer.weight.T[None]), array(layer.bias))
         return gated.pack_stack(network.stack, network.head, embedding, bits)
 
-    def calls(self, chunk: Chunk) -> Iterator[None]:
+    @staticmethod
+    def row_bytes(network: WaveNet, length: int) -> int:
+        return gated.row_bytes(network.stack, network.config.width)
+
+    def calls(self, chunk: Chunk) -> Calls:
         rows, hop = len(self.state.recent), self.network.domain.hop
         steps = max(1, int(CALL_WORK / (rows * len(self.weights.matrices.data))))
         for part in (given(self.unread, chunk), chunk):

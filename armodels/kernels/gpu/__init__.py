@@ -1,0 +1,1 @@
+"""CUDA graphs and Triton kernels. `graphs` and `feed` need no Triton."""
