@@ -15,7 +15,7 @@ from zoo import ZOO, random_network, subject
 from armodels import UserError, models
 from armodels.conformance.subject import random_condition, randomise
 from armodels.core.domain import Domain
-from armodels.kernels.cpu import threads, transformer, wavenet
+from armodels.kernels.cpu import gated, threads, transformer, wavenet
 from armodels.models.wavenet import WaveNet
 from armodels.sampling import loop
 from armodels.sampling.choice import choose_engine
@@ -79,6 +79,7 @@ def check_any_request(data, name, options, domain):
     with (
         mock.patch.object(threads, "available", return_value=data.draw(st.integers(1, 3))),
         mock.patch.multiple(transformer, SHARE_WORK=1, CALL_WORK=work),
+        mock.patch.multiple(gated, SHARE_WORK=1),
         mock.patch.multiple(wavenet, CALL_WORK=work),
     ):
         job = Job(network, prompts, length, random_condition(domain, rows, length), controls, precision)
@@ -141,6 +142,17 @@ def test_a_row_is_the_same_to_the_last_bit_in_any_batch_on_any_threads(name, mon
     assert together[0][:1].equal(tokens)
     if name != "vocoder":  # whose spectrogram goes through PyTorch's products
         assert together[1][:1].equal(record)
+
+
+@pytest.mark.parametrize("name", ["wavenet", "pixelcnn"])
+def test_a_team_shares_one_stream(name, monkeypatch):
+    monkeypatch.setattr(threads, "available", lambda: 3)
+    monkeypatch.setattr(gated, "SHARE_WORK", 1)
+    domain = Domain(256, "mu_law") if name == "wavenet" else Domain(256, "pixels", (6, 40, 3))
+    network = randomise(models.build(name, {"layers": 8, "width": 40, "skip_width": 150}, domain)).eval()
+    with mock.patch.object(threads, "pool", wraps=threads.pool) as pool:
+        assert_matches(job_for(network, rows=1, length=2000))
+    assert pool.called
 
 
 def test_a_team_finishes_without_members_that_never_come(monkeypatch):

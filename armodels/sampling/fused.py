@@ -110,11 +110,11 @@ class FusedEngine(Engine):
         twins = torch.arange(len(prefix)).view(-1, rows)
         size = max(1, runner.group_size(weights) // len(twins))
         count = min(rows, -(-rows // (size * self.threads)) * self.threads)
-        self.groups = []
+        self.groups, team = [], threads.available() // min(count, self.threads)
         for first, last in pairwise(rows * group // count for group in range(count + 1)):
             chosen = twins[:, first:last].flatten()
             theirs = condition.map(lambda part, chosen=chosen: part[chosen])  # type: ignore[misc]
-            self.groups.append((slice(first, last), runner(network, weights, prefix[chosen], theirs, job.length)))
+            self.groups.append((slice(first, last), runner(network, weights, prefix[chosen], theirs, job.length, team)))
 
     def advance(self, noise: Tensor, forced: Tensor, record: Tensor | None = None) -> Tensor:
         from armodels.kernels.cpu import threads

@@ -9,7 +9,7 @@ from armodels.kernels.cpu.compiler import inlined, kernel
 from armodels.kernels.cpu.draw import Chunk, draw
 from armodels.kernels.cpu.maths import ONE, ZERO, add, copy, f32, gelu, gelu_tanh, sigmoid, total
 from armodels.kernels.cpu.matrix import ADD, SET, Matrices, multiply_part
-from armodels.kernels.cpu.team import DONE, claim, finish, portion
+from armodels.kernels.cpu.team import DONE, claim, finish, multiply_share, portion
 from armodels.kernels.cpu.tile import PANEL
 
 ACTIVATIONS = ("swiglu", "gelu", "gelu_tanh")
@@ -70,12 +70,6 @@ def apply_norm(weights: Weights, state: State, norm: int, result: np.ndarray) ->
 
 
 @inlined
-def project(weights: Weights, matrix: int, share: int, shares: int, x: np.ndarray, y: np.ndarray, add: int) -> None:
-    first, last = portion(weights.matrices.table[matrix, 2], share, shares)
-    multiply_part(weights.matrices, matrix, first, last, x, y, add)
-
-
-@inlined
 def widen(weights: Weights, state: State, matrix: int, share: int, shares: int, x: np.ndarray) -> None:
     """The feed-forward layer's first half. With SwiGLU, each panel of gates is followed by its values."""
     parts = 2 if weights.activation == SWIGLU else 1
@@ -109,8 +103,14 @@ def run_block(weights: Weights, state: State, layer: int, stage: int, share: int
             remember(heads, state.memory, layer, group, share, qkv, place)
             attend(heads, state.memory, layer, group, share, qkv, place, state.mixed[start:])
     elif stage == OUTPUT or stage == DOWN:  # noqa: SIM109 (Numba compiles `in` slowly)
-        project(
-            weights, matrix, share, shares, (state.mixed if stage == OUTPUT else state.hidden)[:items], state.x, ADD
+        multiply_share(
+            weights.matrices,
+            matrix,
+            share,
+            shares,
+            (state.mixed if stage == OUTPUT else state.hidden)[:items],
+            state.x,
+            ADD,
         )
     else:
         x = state.normed[share][:items]
@@ -118,7 +118,9 @@ def run_block(weights: Weights, state: State, layer: int, stage: int, share: int
         if stage == UP:
             widen(weights, state, matrix, share, shares, x)
         else:
-            project(weights, matrix, share, shares, x, state.qkv if layer < len(heads.gains) else state.logits, SET)
+            multiply_share(
+                weights.matrices, matrix, share, shares, x, state.qkv if layer < len(heads.gains) else state.logits, SET
+            )
 
 
 @kernel("Transformer")

@@ -11,9 +11,13 @@ from armodels.kernels.cpu.compiler import inlined, kernel
 from armodels.kernels.cpu.draw import Chunk, draw
 from armodels.kernels.cpu.maths import ONE, add, copy, f32, gate, relu
 from armodels.kernels.cpu.matrix import ADD, SET, Affine, Matrices, aligned, array, multiply, pack, padded
+from armodels.kernels.cpu.team import DONE, claim, finish, multiply_share, together
+from armodels.kernels.cpu.tile import PANEL
 from armodels.models.gated import GatedStack
 
 BATCHED_TAPS = 8
+SHARE_WORK = 1 << 17  # multiplications in the skip product that are worth another thread
+STACK, SKIP, HEAD = range(3)  # a step's stages
 
 
 class Embedding(NamedTuple):
@@ -118,14 +122,13 @@ def read_past(weights: Weights, state: State, place: int) -> None:
         phase = place % dilation
         if phase % places == 0:
             first, count = weights.offsets[layer] + phase, min(places, dilation - phase)
-            multiply(
-                weights.matrices, layer, state.ring[first * rows : (first + count) * rows], state.inner[layer], SET
-            )
+            inputs = state.ring[first * rows : (first + count) * rows]
+            multiply(weights.matrices, layer, inputs, state.inner[layer], SET)
 
 
 @inlined
 def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> None:
-    """`state.features` at `place`, from `state.recent`."""
+    """`state.gated` at `place`, from `state.recent`."""
     rows, width, layers = len(state.recent), len(weights.embedding.bias), len(state.inner)
     places, last_frame = state.inner.shape[1] // rows, biases.frames.shape[1] - 1
     frame = min((place - biases.first) // biases.hop, last_frame)
@@ -133,7 +136,6 @@ def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> Non
     for row in range(rows):
         copy(weights.embedding.bias, state.x[row][:width])
         embed(weights.embedding, state.recent[row], state.x[row][:width])
-    read_past(weights, state, place)
     for layer in range(layers):
         phase, matrix = place % (weights.offsets[layer + 1] - weights.offsets[layer]), layers + 2 * layer
         inners = state.inner[layer][phase % places * rows :]
@@ -150,35 +152,69 @@ def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> Non
                 gated[index] = gate(inner[index], opening[index])
         if layer < layers - 1:
             multiply(weights.matrices, matrix + 1, state.gated[:, layer * width :], state.x, ADD)
-    multiply(weights.matrices, 3 * layers - 1, state.gated, state.features, SET)
-    for row in range(rows):
-        relu(state.features[row])
 
 
 @inlined
-def run_head(weights: Weights, state: State, channel: int, vocab: int) -> None:
-    """`state.params` for `channel`, from `state.features`."""
-    matrix = 3 * len(state.inner) + 2 * channel
+def settle(weights: Weights, state: State, chunk: Chunk, step: int, channel: int) -> None:
+    """One token for each row, from `state.features`."""
+    matrix, rows = 3 * len(state.inner) + 2 * channel, len(state.recent)
+    for row in range(rows):
+        relu(state.features[row])
     multiply(weights.matrices, matrix, state.features, state.hidden, SET)
-    for row in range(len(state.recent)):
+    for row in range(rows):
         hidden = state.hidden[row][: weights.earlier.shape[2]]
         for earlier in range(channel):
-            add(weights.earlier[channel, earlier], f32(2 * state.recent[row, earlier] / (vocab - 1) - 1), hidden)
+            value = f32(2 * state.recent[row, earlier] / (chunk.rules.vocab - 1) - 1)
+            add(weights.earlier[channel, earlier], value, hidden)
         relu(hidden)
     multiply(weights.matrices, matrix + 1, state.hidden, state.params, SET)
+    for row in range(len(chunk.tokens)):
+        token = draw(chunk, row, step, state.params, state.scratch)
+        for twin in range(row, rows, len(chunk.tokens)):
+            state.recent[twin, channel] = token
 
 
 @kernel("gated-stack")
-def sample(weights: Weights, state: State, biases: Biases, chunk: Chunk, first: int, last: int, position: int) -> None:
-    """Steps `first` up to `last` of `chunk`. The first is token `position` of the clip, or of the image's row."""
-    rows, channels = len(chunk.tokens), state.recent.shape[1]
-    for step in range(first, last):
-        channel = position % channels
-        if channel == 0:
-            run_stack(weights, state, biases, position // channels)
-        run_head(weights, state, channel, chunk.rules.vocab)
-        for row in range(rows):
-            token = draw(chunk, row, step, state.params, state.scratch)
-            for twin in range(row, len(state.recent), rows):
-                state.recent[twin, channel] = token
-        position += 1
+def sample(
+    weights: Weights,
+    state: State,
+    biases: Biases,
+    chunk: Chunk,
+    first: int,
+    last: int,
+    position: int,
+    board: np.ndarray,
+    member: int,
+) -> None:
+    """Steps `first` up to `last` of `chunk`. The first is token `position` of the clip, or of the image's row.
+
+    The layers can only run one after another. A team shares the skip product, and its last member reads the next
+    place's delayed taps while the first draws.
+    """
+    channels, shares, clock = state.recent.shape[1], len(board), 0
+    for step in range(first - 1, last):  # the step before the first only reads the delayed taps
+        place, channel = divmod(position + step - first, channels)
+        for stage in range(STACK if channel == 0 and step >= first else HEAD, HEAD + 1):
+            clock += 1
+            share = claim(board, member, clock)
+            while share != DONE:
+                if stage == STACK and share == 0:
+                    run_stack(weights, state, biases, place)
+                if stage == SKIP:
+                    multiply_share(
+                        weights.matrices, 3 * len(state.inner) - 1, share, shares, state.gated, state.features, SET
+                    )
+                if stage == HEAD and share == 0 and step >= first:
+                    settle(weights, state, chunk, step, channel)
+                if stage == HEAD and share == shares - 1 and channel == channels - 1 and step < last - 1:
+                    read_past(weights, state, place + 1)
+                finish(board, share, clock)
+                share = claim(board, member, clock)
+
+
+def run(
+    weights: Weights, state: State, biases: Biases, chunk: Chunk, steps: range, position: int, threads: int
+) -> None:
+    _, depth, panels = weights.matrices.table[3 * len(state.inner) - 1]
+    members = max(1, min(threads, panels, depth * panels * PANEL // SHARE_WORK))
+    together(sample, (weights, state, biases, chunk, steps.start, steps.stop, position), members)

@@ -1,5 +1,6 @@
 """Matrices packed into panels, in the order that a kernel reads them, and products with them."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
@@ -56,7 +57,7 @@ def padded(size: int) -> int:
 
 def aligned(*shape: int, dtype: type = np.float32) -> np.ndarray:
     """Zeros that start on a cache line."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)

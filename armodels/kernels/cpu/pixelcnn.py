@@ -79,8 +79,10 @@ def begin_row(weights: Weights, above: Above, row: int) -> None:
 
 
 class PixelCNNRunner(Runner):
-    def __init__(self, network: PixelCNN, weights: Weights, prefix: Tensor, condition: Condition, length: int) -> None:
-        self.weights, self.unread, self.position = weights, array(prefix), 0
+    def __init__(
+        self, network: PixelCNN, weights: Weights, prefix: Tensor, condition: Condition, length: int, threads: int
+    ) -> None:
+        self.weights, self.unread, self.position, self.threads = weights, array(prefix), 0, threads
         images, layers, width = len(prefix), network.config.layers, network.config.width
         self.nothing, columns, channels = network.domain.vocab, network.columns, network.channels
         self.state = gated.new_state(weights.horizontal, prefix.new_zeros(images, channels), network.head.size)
@@ -126,7 +128,9 @@ class PixelCNNRunner(Runner):
                     self.state.ring.fill(0)
                     self.state.recent.fill(self.nothing)
                 steps = min(part.tokens.shape[1] - first, self.row.shape[1] - along)
-                gated.sample(self.weights.horizontal, self.state, biases, part, first, first + steps, along)
+                gated.run(
+                    self.weights.horizontal, self.state, biases, part, range(first, first + steps), along, self.threads
+                )
                 self.row[:, along : along + steps] = np.tile(part.tokens[:, first : first + steps], (twins, 1))
                 first, self.position = first + steps, self.position + steps
                 yield

@@ -18,11 +18,13 @@ class Runner(ABC):
     """The state of a group of rows, and the calls that move them on. Guidance has already doubled the rows."""
 
     shares_rows: ClassVar[bool] = False
-    """True if threads work on one group together. Otherwise each thread takes groups of its own."""
+    """True if threads always work on one group together. Otherwise each takes groups of its own, while there are any."""
 
     @abstractmethod
-    def __init__(self, network: Any, weights: Any, prefix: Tensor, condition: Condition, length: int) -> None:
-        """For rows that begin with `prefix` and grow to at most `length` tokens."""
+    def __init__(
+        self, network: Any, weights: Any, prefix: Tensor, condition: Condition, length: int, threads: int
+    ) -> None:
+        """For rows that begin with `prefix` and grow to at most `length` tokens. It may use `threads` threads."""
 
     @staticmethod
     @abstractmethod

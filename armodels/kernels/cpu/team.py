@@ -1,10 +1,11 @@
 """Threads that go through one kernel together, stage by stage, and don't stall when one of them has no core.
 
-A stage is cut into one share a thread. Each thread takes its own share, then any that nobody has started, so a thread
-that is asleep is never waited for. When it wakes, it finds the stages done and skips through them.
+A stage is cut into one share a thread. The calling thread does its own, then any that nobody has started, so a
+helper that is asleep is not waited for. When it wakes, it finds those stages done and skips through them.
 """
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,25 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from armodels.kernels.cpu import threads
 from armodels.kernels.cpu.compiler import inlined, routine
-from armodels.kernels.cpu.matrix import address, aligned
+from armodels.kernels.cpu.matrix import Matrices, address, aligned, multiply_part
 
 DONE = -1
 PATIENCE = 2000  # looks at an unfinished share before offering the core to whoever holds it
 YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 
 
-def new_board(members: int) -> np.ndarray:
-    """For each share, on cache lines of its own: 2 x stage - 1 once it is claimed, and 2 x stage once finished."""
-    return aligned(members, 16, dtype=np.int64)
+def together(kernel: Callable[..., None], arguments: tuple[Any, ...], members: int) -> None:
+    """Run `kernel(*arguments, board, member)` on this thread, as member 0, and on any of the others that turn up."""
+    # For each share, on cache lines of its own: 2 x stage - 1 once it is claimed, and 2 x stage once it is finished.
+    board = aligned(members, 16, dtype=np.int64)
+    helpers = [threads.pool().submit(kernel, *arguments, board, member) for member in range(1, members)]
+    try:
+        kernel(*arguments, board, 0)
+    finally:
+        for helper in helpers:
+            helper.cancel()
 
 
 def _cell(builder: Any, place: Any) -> Any:
@@ -76,10 +85,10 @@ def claim(board: np.ndarray, member: int, stage: int) -> int:
     looks = 0
     while True:
         unfinished = False
-        for turn in range(member, member + len(board)):
-            share = turn if turn < len(board) else turn - len(board)
+        for share in range(len(board)):
             mark = read(address(board[share]))
-            if mark == 2 * stage - 2 and replace(address(board[share]), mark, mark + 1):
+            mine = member == 0 or member == share
+            if mine and mark == 2 * stage - 2 and replace(address(board[share]), mark, mark + 1):
                 return share
             unfinished |= mark < 2 * stage
         if not unfinished:
@@ -98,3 +107,11 @@ def finish(board: np.ndarray, share: int, stage: int) -> None:
 def portion(count: int, share: int, shares: int) -> tuple[int, int]:
     """Where a share of `count` things starts and stops."""
     return count * share // shares, count * (share + 1) // shares
+
+
+@inlined
+def multiply_share(
+    matrices: Matrices, index: int, share: int, shares: int, x: np.ndarray, y: np.ndarray, add: int
+) -> None:
+    first, last = portion(matrices.table[index, 2], share, shares)
+    multiply_part(matrices, index, first, last, x, y, add)

@@ -3,10 +3,9 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -51,13 +50,3 @@ def exhaust(tasks: Sequence[Calls], threads: int) -> None:
                 helper.result()
     finally:
         stopped.set()
-
-
-def together(kernel: Callable[..., None], arguments: tuple[Any, ...], members: int) -> None:
-    """Run a team's kernel, whose last argument is the member's number. Nobody waits for a member that is late."""
-    helpers = [pool().submit(kernel, *arguments, member) for member in range(1, members)]
-    try:
-        kernel(*arguments, 0)
-    finally:
-        for helper in helpers:
-            helper.cancel()

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 
 from armodels.core.condition import Condition
 from armodels.core.windows import window_start
-from armodels.kernels.cpu import blocks, threads
+from armodels.kernels.cpu import blocks
 from armodels.kernels.cpu.attention import Heads, new_memory
 from armodels.kernels.cpu.draw import Chunk
 from armodels.kernels.cpu.matrix import Affine, aligned, array, pack, padded
 from armodels.kernels.cpu.runner import CALL_WORK, Runner
-from armodels.kernels.cpu.team import new_board
+from armodels.kernels.cpu.team import together
 from armodels.kernels.cpu.threads import Calls
 from armodels.kernels.cpu.tile import PANEL, TILE_ROWS
 from armodels.models.transformer import Transformer
@@ -34,7 +34,13 @@ class TransformerRunner(Runner):
     shares_rows = True
 
     def __init__(
-        self, network: Transformer, weights: blocks.Weights, prefix: Tensor, condition: Condition, length: int
+        self,
+        network: Transformer,
+        weights: blocks.Weights,
+        prefix: Tensor,
+        condition: Condition,
+        length: int,
+        threads: int,
     ) -> None:
         config, rows = network.config, len(prefix)
         self.weights, (self.context, self.overlap) = weights, network.windows()
@@ -42,10 +48,11 @@ class TransformerRunner(Runner):
             prefix = torch.cat([network._first(prefix, condition)[:, None], prefix], dim=1)
         prefix = prefix[:, window_start(prefix.shape[1] - 1, self.context, self.overlap) :]
         self.held, self.read = prefix.shape[1], 0  # inputs in the window, and those of them in the cache
-        self.block = max(1, self.group_size(weights) // rows)
+        longest_read = max(self.held, self.overlap if length >= self.context else 0)
+        self.block = max(1, min(self.group_size(weights) // rows, longest_read))
         self.steps = max(1, int(CALL_WORK / (work(weights) * max(rows, TILE_ROWS))))
         worthwhile = min(work(weights) * rows // (config.layers * SHARE_WORK), rows * padded(config.width) // PANEL)
-        shares = max(1, min(threads.available(), worthwhile))
+        shares = max(1, min(threads, worthwhile))
         slots, items, heads = min(self.context, length + 1), rows * self.block, weights.heads
         self.state = blocks.State(
             inputs=np.zeros((rows, slots + 1), np.int64),
@@ -112,7 +119,5 @@ class TransformerRunner(Runner):
             yield
 
     def _run(self, chunk: Chunk, count: int, first: int, last: int) -> None:
-        board = new_board(len(self.state.normed))
-        threads.together(
-            blocks.run, (self.weights, self.state, chunk, self.read, count, first, last, board), len(board)
-        )
+        arguments = (self.weights, self.state, chunk, self.read, count, first, last)
+        together(blocks.run, arguments, len(self.state.normed))

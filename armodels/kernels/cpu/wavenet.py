@@ -17,9 +17,9 @@ NO_FRAMES = np.empty((0, 0, 0, 0), np.float32)
 
 class WaveNetRunner(Runner):
     def __init__(
-        self, network: WaveNet, weights: gated.Weights, prefix: Tensor, condition: Condition, length: int
+        self, network: WaveNet, weights: gated.Weights, prefix: Tensor, condition: Condition, length: int, threads: int
     ) -> None:
-        self.network, self.weights, self.condition = network, weights, condition
+        self.network, self.weights, self.condition, self.threads = network, weights, condition, threads
         self.position = max(0, prefix.shape[1] - network.stack.reach)  # a long prompt's beginning can't matter
         self.unread = array(prefix[:, self.position :])
         recent = prefix[:, self.position - 1] if self.position else network._first(prefix, condition)
@@ -46,7 +46,7 @@ class WaveNetRunner(Runner):
                         self.condition, rows, self.position, self.position + last - first
                     )
                 biases = gated.Biases(NO_FRAMES if frames is None else array(frames), self.position // hop * hop, hop)
-                gated.sample(self.weights, self.state, biases, part, first, last, self.position)
+                gated.run(self.weights, self.state, biases, part, range(first, last), self.position, self.threads)
                 self.position += last - first
                 yield
         self.unread = self.unread[:, :0]
