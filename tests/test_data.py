@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import soundfile
 import tiny
 import torch
+import torchaudio
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -15,20 +17,25 @@ from zoo import random_network
 from armodels import UserError, models
 from armodels.codecs.audio import AudioCodec
 from armodels.codecs.image import ImageCodec
-from armodels.codecs.vocabulary import characters, own_codec
+from armodels.codecs.vocabulary import byte_pairs, characters, own_codec
 from armodels.datasets import named
 from armodels.datasets.batches import Batches, TextBatches
 from armodels.datasets.cache import encoded
 from armodels.datasets.corpus import Corpus
-from armodels.datasets.items import find, text_item
+from armodels.datasets.items import Item, text_blocks
 from armodels.datasets.settings import DataSettings, SourceSettings
 from armodels.datasets.splits import find_splits, hold_out
+from armodels.datasets.tree import find
 from armodels.files.audio import read_audio
 from armodels.files.image import read_image
 from armodels.files.text import read_documents
 
 TEXTS = ['one, "two"; three', "naïve\nline two"]
 CSV = '"one, ""two""; three"{0}1\r\n"naïve\r\nline two"{0}2\r\n'
+
+
+def text(item):
+    return "".join(text_blocks(item))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -40,13 +47,15 @@ CSV = '"one, ""two""; three"{0}1\r\n"naïve\r\nline two"{0}2\r\n'
         ("a.jsonl", "".join(json.dumps({"text": text}, ensure_ascii=False) + "\r\n\r\n" for text in TEXTS), TEXTS),
         ("a.csv", "text,id\r\n" + CSV.format(",") + ",\r\n", TEXTS),
         ("a.csv", '"text";"id"\r\n' + CSV.format(";"), TEXTS),
+        ("a.csv", "My corpus,\r\n,\r\n Text ,id\r\n" + CSV.format(","), TEXTS),
         ("a.tsv", "text\tid\r\n" + CSV.format("\t"), TEXTS),
     ],
 )
-def test_text_as_people_save_it(name, contents, expected, encoding, tmp_path):
+def test_text_as_people_save_it(name, contents, expected, encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr("armodels.files.text.BLOCK", 7)  # so that blocks end inside characters and line ends
     raw = contents.encode(encoding)
     (tmp_path / name).write_bytes(gzip.compress(raw) if name.endswith(".gz") else raw)
-    assert [text for _, text in read_documents(tmp_path / name)] == expected
+    assert ["".join(blocks) for _, blocks in read_documents(tmp_path / name)] == expected
 
 
 @pytest.mark.parametrize(
@@ -62,7 +71,7 @@ def test_text_as_people_save_it(name, contents, expected, encoding, tmp_path):
 def test_ambiguous_text_is_refused_with_its_cause(name, raw, cause, tmp_path):
     (tmp_path / name).write_bytes(raw)
     with pytest.raises(UserError, match=cause):
-        read_documents(tmp_path / name)
+        [list(blocks) for _, blocks in read_documents(tmp_path / name)]
 
 
 def test_images_as_people_save_them(tmp_path):
@@ -84,6 +93,54 @@ def test_audio_as_people_save_it(rate, channels, subtype, gain, tmp_path):
     soundfile.write(tmp_path / "a.wav", np.tile(tiny.tone(200, rate, rate)[:, None] * gain, channels), rate, subtype)
     expected = tiny.tone(200, 8000, 8000) * min(gain, 2)
     assert np.allclose(read_audio(tmp_path / "a.wav", 8000)[100:-100], expected[100:-100], atol=2e-3)
+
+
+@pytest.mark.parametrize(("source", "target"), [(44100, 16000), (8000, 22050), (48000, 8000)])
+def test_audio_read_in_blocks_is_resampled_as_a_whole(source, target, tmp_path, monkeypatch):
+    monkeypatch.setattr("armodels.files.audio.BLOCK", 10_000)
+    noise = torch.rand(34_567) - 0.5
+    soundfile.write(tmp_path / "a.wav", noise, source, "FLOAT")
+    expected = torchaudio.functional.resample(noise, source, target, lowpass_filter_width=16)
+    assert torch.allclose(read_audio(tmp_path / "a.wav", target), expected, atol=1e-4)
+
+
+def test_the_spectrogram_is_the_usual_one():
+    waveform = torch.rand(3000) - 0.5
+    usual = torchaudio.transforms.MelSpectrogram(
+        8000, 256, hop_length=64, n_mels=20, power=1, pad_mode="constant", norm="slaney", mel_scale="slaney"
+    )
+    assert torch.allclose(AudioCodec(8000, 8, 20, 64).spectrogram(waveform), usual(waveform).log().T, atol=1e-4)
+
+
+@given(st.text("aé語🙂ü\n<0x80>"))
+def test_the_character_table_agrees_with_the_library(sample):
+    codec = own_codec(characters(["é語" * 9], 300), packed=False)
+    assert codec.encode(sample).tolist() == codec.tokenizer.encode(sample).ids
+
+
+@pytest.mark.parametrize("kind", ["chars", "bpe"])
+def test_a_long_document_is_encoded_in_blocks_as_a_whole(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("armodels.datasets.items.BLOCK", 40_001)
+    story = tiny.prose(6000)
+    (tmp_path / "a.txt").write_text(story, encoding="utf-8")
+    codec = own_codec(characters([story], 300) if kind == "chars" else byte_pairs([story], 300), packed=True)
+    corpus, _ = encoded(find(tmp_path, ["text"], SourceSettings()).splits["train"], codec, "scoring")
+    assert corpus.tokens.tolist() == codec.tokenizer.encode(story).ids + codec.ends
+
+
+def test_a_second_start_reads_no_file_and_an_edit_is_noticed(tmp_path, monkeypatch):
+    def found():
+        return [text(item) for item in find(tmp_path, ["text"], SourceSettings()).splits["train"]]
+
+    (tmp_path / "a.txt").write_text("one")
+    dates = (tmp_path / "a.txt").stat()
+    assert found() == ["one"]
+    with monkeypatch.context() as patch:
+        patch.setattr("armodels.files.text.read_documents", None)
+        assert found() == ["one"]
+    (tmp_path / "a.txt").write_text("two")
+    os.utime(tmp_path / "a.txt", ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert found() == ["two"]
 
 
 def test_mu_law_follows_its_formula():
@@ -108,15 +165,18 @@ def test_binarisation():
         assert draw.float().mean().item() == pytest.approx(0.25, abs=0.03)
 
 
-@given(st.lists(st.text("abc", min_size=20, max_size=30), min_size=1, max_size=30), st.integers(1, 3))
+@given(st.lists(st.text("aé語🙂", min_size=20, max_size=30), min_size=1, max_size=30), st.integers(1, 3))
 def test_a_split_loses_nothing_and_shares_no_document(texts, copies):
-    items = [text_item(str(number), text) for number, text in enumerate(texts * copies)]
+    items = [
+        Item(str(number), np.frombuffer(text.encode(), np.uint8), text.encode(), len(text))
+        for number, text in enumerate(texts * copies)
+    ]
     train, validation = hold_out(items, "text", 0.2)
     parts = {}
     for item in train + validation:
-        parts[item.name] = parts.get(item.name, "") + item.value
-    assert validation and parts == {item.name: item.value for item in items}
-    assert not {item.value for item in train} & {item.value for item in validation}
+        parts[item.name] = parts.get(item.name, "") + text(item)
+    assert validation and parts == {item.name: text(item) for item in items}
+    assert not set(map(text, train)) & set(map(text, validation))
 
 
 def test_one_text_is_split_at_its_last_tenth(tmp_path):
@@ -142,11 +202,11 @@ def test_a_data_set_downloads_once(tmp_path, monkeypatch):
 def test_ready_made_splits_and_clutter(tmp_path):
     files = {"train/b/é 1.TXT": "one", "train/b/2.txt": "two", "Val/b/3.txt": "two", "test/b/4.txt": "four"}
     clutter = ["README.md", ".DS_Store", "train/b/._2.txt", "__MACOSX/train/2.txt"]
-    for name, text in (files | dict.fromkeys(clutter, "junk")).items():
+    for name, contents in (files | dict.fromkeys(clutter, "junk")).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(contents)
     splits = find_splits(SourceSettings(path=tmp_path), ["text"]).splits
-    found = {name: [(item.label, item.value) for item in items] for name, items in splits.items()}
+    found = {name: [(item.label, text(item)) for item in items] for name, items in splits.items()}
     assert found == {"train": [("b", "one")], "validation": [("b", "two")], "test": [("b", "four")]}
 
 

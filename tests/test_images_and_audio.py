@@ -93,8 +93,10 @@ def test_a_score_does_not_depend_on_the_cut(name, span):
     condition = random_condition(network.domain, 2, 200)
     corpus = Corpus.of(list(tokens), condition)
     pieces = cut_corpus(corpus, network.windows(span))
-    found = scoring.document_nats(network, corpus, scoring.batches(pieces, network.device, 3))
-    assert len(pieces) > 4 and torch.allclose(found, -network(tokens, condition).log_prob(tokens).sum(1), rtol=1e-12)
+    found = scoring.total_nats(network, corpus, scoring.batches(pieces, network.device, 3))
+    assert len(pieces) > 4 and found == pytest.approx(
+        -network(tokens, condition).log_prob(tokens).sum().item(), rel=1e-12
+    )
 
 
 def test_frames_and_samples_line_up_on_a_click():

@@ -168,10 +168,8 @@ def test_the_test_set_is_reported_but_never_chosen_by(tmp_path):
 
 
 def test_evaluate_refuses_a_split_of_changed_data(data, tmp_path):
-    from armodels.inference.evaluation import evaluate
-
     shutil.copytree(data / "text", tmp_path / "text")
     model = tiny.fit("transformer", tmp_path, tmp_path / "run")
     (tmp_path / "text/story.txt").write_text(tiny.prose(100), encoding="utf-8")
     with pytest.raises(UserError, match="has changed since training"):
-        evaluate(model, {})
+        model.evaluate()

@@ -11,8 +11,8 @@ from armodels.codecs.audio import AudioCodec
 from armodels.codecs.image import ImageCodec
 from armodels.codecs.vq import VQCodec
 from armodels.datasets.cache import encoded
-from armodels.datasets.items import find
 from armodels.datasets.settings import SourceSettings
+from armodels.datasets.tree import find
 from armodels.models.quantizers import Codebook, FiniteScalar
 from armodels.models.vqvae import VQVAEConfig
 from armodels.training import perceptual
@@ -117,15 +117,13 @@ def test_cached_codes_are_keyed_by_the_weights(trained, data, monkeypatch):
 
 
 def test_psnr_is_that_of_the_decoded_pixels(trained, data):
-    from armodels.inference.evaluation import evaluate
-
     model, files = armodels.load(trained("vqvae")), sorted((data / "images").rglob("*.png"))
     errors = [
         model.decode(model.encode(file)).permute(1, 2, 0).double() - torch.tensor(np.array(Image.open(file)))
         for file in files
     ]
     expected = 10 * np.log10(255**2 / torch.stack(errors).square().mean().item())
-    assert evaluate(model, {"path": data / "images"})["psnr"] == pytest.approx(expected, abs=1e-3)
+    assert model.evaluate(data / "images")["psnr"] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_perceptual_loss_changes_training_and_stays_out_of_the_checkpoint(trained, data, tmp_path, monkeypatch):

@@ -3,13 +3,17 @@
     python -m armodels.check model=pixelcnn data=cifar10 size=base
     python -m armodels.check model=transformer model.layers=80 model.width=8192 model.heads=64 model.kv_heads=8
     python -m armodels.check checkpoint=runs/text
+    python -m armodels.check network=my_model.py:MyNetwork data=digits out=pictures/
 
-It takes the train command's options, reads no data, and exits non-zero if a probe fails.
+It takes the train command's options, reads no data, and exits non-zero if a probe fails. With out=FOLDER, it also
+draws the receptive field.
 """
 
+import argparse
 import sys
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import torch
 
@@ -21,13 +25,14 @@ from armodels.codecs.base import Codec
 from armodels.codecs.image import ImageCodec
 from armodels.codecs.vq import VQCodec
 from armodels.conformance import probes
+from armodels.conformance.field import measure_field
 from armodels.conformance.subject import Subject
 from armodels.core.domain import Domain
 from armodels.core.errors import UserError
 from armodels.core.network import Network
 from armodels.core.weights import Uninitialised
 from armodels.datasets.named import NAMED
-from armodels.inference import checkpoint
+from armodels.inference.model import load
 from armodels.inference.sizing import describe_size
 from armodels.training.preparation import read_tokenizer
 from armodels.training.settings import Settings
@@ -59,19 +64,27 @@ def assumed_domain(settings: Settings) -> Domain:
     return replace(codec.domain, labels=10 if settings.model.get("conditional") else 0)
 
 
-def check(arguments: list[str]) -> bool:
+def check(arguments: list[str], config_dir: str | None) -> bool:
     given = dict(map(split, arguments))
+    out = given.pop("out", None)
     trained: Network | None = None
     if "checkpoint" in given:
-        if len(given) > 1:
-            raise UserError("checkpoint= takes no other options.")
-        network = trained = checkpoint.read(given["checkpoint"]).network
+        if extra := given.keys() - {"checkpoint", "network"}:
+            raise UserError(f"{min(extra)}= doesn't apply to a checkpoint.")
+        loaded = load(given["checkpoint"], "cpu", network=given.get("network"))
+        network = trained = loaded.network if loaded.generates else None
     else:
-        settings = configs.settings_of(configs.compose(arguments), True)
+        if "model" not in given and "recipe" not in given:
+            given["model"] = configs.default_model(given)
+        settings = configs.settings_of(
+            configs.compose([f"{key}={value}" for key, value in given.items()], config_dir),
+            configs.chooses_data(list(given)),
+        )
         family, network = settings.family, None
         if family.network is not None:
             domain = assumed_domain(settings)
-            with torch.device("meta"), Uninitialised():
+            # A user's class needn't work on the meta device.
+            with torch.device("meta" if family.network in models.NETWORKS else "cpu"), Uninitialised():
                 network = models.build(family.network, family.network_options(settings.model_options), domain)
     if network is None:
         raise UserError(NO_NETWORK)
@@ -89,6 +102,12 @@ def check(arguments: list[str]) -> bool:
     for result in results:
         print(f"{'pass' if result.passed else 'FAIL'}  {result.name}: {result.detail}", flush=True)
         passed &= result.passed
+    if out is not None:
+        path = Path(out).expanduser() / "receptive_field.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.manual_seed(0)
+        measure_field(subject).save(path)
+        print(f"Wrote {path}")
     return passed
 
 
@@ -96,5 +115,9 @@ def main() -> None:
     with reporting_errors():
         if wants_help():
             print(__doc__)
-        elif not check(sys.argv[1:]):
+            return
+        parser = argparse.ArgumentParser(prog="armodels check", add_help=False)
+        parser.add_argument("-cd", "--config-dir")
+        flags, arguments = parser.parse_known_args()
+        if not check(arguments, flags.config_dir):
             sys.exit(1)

@@ -19,8 +19,10 @@ from omegaconf.errors import OmegaConfBaseException
 from armodels import models
 from armodels.cli.command import is_text, split
 from armodels.core.errors import UserError, unknown
+from armodels.datasets.named import NAMED, STARTERS
 from armodels.datasets.settings import SourceSettings
 from armodels.inference import checkpoint
+from armodels.models.outside import absolute
 from armodels.training.families import family_of
 from armodels.training.folder import RunFolder
 from armodels.training.settings import Settings, merged
@@ -29,7 +31,7 @@ CONF = str(files("armodels") / "conf")
 GROUPS = ("model", "data", "recipe", "sweep", "launcher")
 OTHER_TEXT = ("resume", "checkpoint", "model.tokenizer")
 LIMITS = ("max_steps", "max_time", "max_epochs")
-RESUMABLE = {"trainer", "wandb", "test", "compile", "checkpoint_activations"}
+RESUMABLE = {"network", "trainer", "wandb", "test", "compile", "checkpoint_activations"}
 MOVABLE = {"path", "val_path", "root"}
 
 
@@ -77,13 +79,14 @@ def hydra_errors() -> Iterator[None]:
         raise UserError(" ".join(message.split())[:300]) from None
 
 
-def compose(arguments: Sequence[str]) -> dict[str, Any]:
+def compose(arguments: Sequence[str], config_dir: str | Path | None = None) -> dict[str, Any]:
     """The config that the train command would make of `arguments`. A caller's own Hydra is left as it was."""
+    search = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
     state = GlobalHydra.instance()
     theirs, state.hydra = state.hydra, None
     try:
         with hydra_errors(), hydra.initialize_config_dir(CONF, version_base="1.3"):
-            return plain(hydra.compose("train", overrides(arguments)))
+            return plain(hydra.compose("train", overrides(arguments) + search))
     finally:
         GlobalHydra.instance().hydra = theirs
 
@@ -103,9 +106,20 @@ def _origin(source: str) -> dict[str, Any]:
     return {"model": model, "data": data}
 
 
-def init_model(source: str) -> str:
+def _trusted(values: dict[str, Any]) -> str | None:
+    """Import the class that the user named, if any, and leave a reference that other processes can follow."""
+    if not (network := values.get("network")):
+        return None
+    values["network"] = absolute(network) if isinstance(network, str) else None
+    return models.trust(network)
+
+
+def default_model(given: dict[str, Any]) -> str:
+    """What `model=` is when it is left out."""
+    if given.get("network"):
+        return "custom"
     _origin.cache_clear()  # in a notebook, the same path may hold another run by now
-    return str(_origin(source)["model"]["name"])
+    return str(_origin(given["init"])["model"]["name"]) if given.get("init") else "transformer"
 
 
 def settings_of(values: dict[str, Any], own_data: bool) -> Settings:
@@ -113,6 +127,12 @@ def settings_of(values: dict[str, Any], own_data: bool) -> Settings:
     values = dict(values)
     sizes, fine_tuning = values.pop("sizes", {}), values.pop("fine_tuning", {})
     defaults = merged(values.pop("presets", {}), sizes.get(values.get("size"), {}))
+    if network := _trusted(values):
+        if values["model"].get("name", network) != network:
+            raise UserError(
+                f"network= names a class of your own, so it can't be used with model={values['model']['name']}."
+            )
+        values["model"] = {**values["model"], "name": network}
     if source := values.get("init"):
         origin = _origin(str(source))
         if origin["model"]["name"] != values["model"]["name"]:
@@ -128,7 +148,11 @@ def settings_of(values: dict[str, Any], own_data: bool) -> Settings:
             }
         if not str(source).startswith("hf:"):
             values["init"] = str(Path(source).expanduser().absolute())
-    family_of(values["model"]["name"])
+    if "name" not in values["model"]:
+        raise UserError("This model needs network=FILE.py:Class.")
+    kinds = family_of(values["model"]["name"]).kinds
+    if network and not own_data and not source and NAMED[values["data"]["name"]][0] not in kinds:
+        values["data"] = values["data"] | {"name": STARTERS[kinds[0]]}
     return Settings.parse(merged(defaults, values)).completed()
 
 
@@ -141,7 +165,8 @@ def resumed_settings(folder: RunFolder, changes: dict[str, Any]) -> Settings:
             raise UserError(f"{option} can't be changed when resuming. To start again from these weights, use init=.")
     if set(changes.get("trainer", ())) & set(LIMITS):  # a new limit replaces the old ones
         changes = merged({"trainer": dict.fromkeys(LIMITS)}, changes)
-    return folder.read_settings().changed(**changes)
+    _trusted(changes)
+    return folder.read_settings().changed(**changes).completed()
 
 
 def chooses_data(keys: Sequence[str]) -> bool:

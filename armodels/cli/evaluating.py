@@ -4,16 +4,16 @@ python -m armodels.evaluate checkpoint=runs/mnist test=true
 python -m armodels.evaluate checkpoint=runs/text data.path=other/ out=report/
 """
 
-import itertools
 from pathlib import Path
 
 from pydantic import Field
 
 from armodels.cli.command import simple_command
-from armodels.core.options import Options
+from armodels.cli.opening import Opening
 from armodels.datasets.settings import SourceSettings
 from armodels.inference import evaluation, figures
 from armodels.inference.model import load
+from armodels.inference.reporting import write_report
 
 
 class EvaluationData(SourceSettings):
@@ -21,42 +21,26 @@ class EvaluationData(SourceSettings):
     """Windows scored together. It doesn't change the figures."""
 
 
-class EvaluateCommand(Options):
-    checkpoint: str
-    """A run folder, a checkpoint file, or hf:NAME_OR_FOLDER."""
-    out: Path | None = None
-    """The folder for report.json. An earlier report there is kept, under a numbered name."""
+class EvaluateCommand(Opening):
+    out: Path = Path("report")
+    """The folder for the report. An earlier one there is kept, under numbered names."""
     test: bool = False
     """Score the test set instead of the validation split."""
-    device: str = "auto"
     data: EvaluationData = Field(default_factory=EvaluationData)
 
 
 def evaluate(options: EvaluateCommand) -> None:
-    model = load(options.checkpoint, options.device)
-    folder = options.out and options.out.expanduser()
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
+    model = load(options.checkpoint, options.device, network=options.network)
+    folder = options.out.expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
     given = options.data.model_dump(exclude_unset=True, exclude={"batch_size"})
-    report: figures.Figures = {"checkpoint": options.checkpoint} | evaluation.evaluate(
-        model, given, options.test, options.data.batch_size
-    )
-    name = report["data"] if report["split"] == "all" else report["split"].capitalize()
-    print(f"{name}: {figures.describe(report)}")
-    if "windows" in report:
-        print(
-            "Windows of {length:,} tokens, each starting with the last {overlap:,} of the one before.".format(
-                **report["windows"]
-            )
-        )
-    if folder:
-        path = folder / "report.json"
-        if path.exists():
-            path.rename(
-                next(old for number in itertools.count(1) if not (old := folder / f"report-{number}.json").exists())
-            )
-        evaluation.write_json(path, report)
-        print(f"Wrote {path}")
+    result = evaluation.evaluate(model, given, options.test, options.data.batch_size)
+    report = result.figures = {"checkpoint": options.checkpoint} | result.figures
+    print(report["data"] + ("" if report["split"] == "all" else f", {report['split']} split"))
+    for name, value in figures.table(report):
+        print(f"  {name:9} {value}", flush=True)
+    write_report(folder, model, result)
+    print(f"Wrote report.html, report.json and scores.csv in {folder}")
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ COLUMN = 36
 def _docstrings(options: type[Options]) -> dict[str, str]:
     found = {}
     for kind in reversed(options.__mro__):
-        if issubclass(kind, Options):
+        if issubclass(kind, Options) and vars(kind).get("__annotations__"):
             for field, after in pairwise(ast.parse(inspect.getsource(kind)).body[0].body):  # type: ignore[attr-defined]
                 if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
                     found[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())

@@ -11,6 +11,7 @@ from itertools import tee
 from pathlib import Path
 
 from armodels.cli.command import simple_command
+from armodels.cli.opening import Opening
 from armodels.files.terminal import printable
 from armodels.inference.model import DEFAULT_PRECISION, Model, load
 from armodels.inference.request import Request, SampleOptions
@@ -21,18 +22,15 @@ from armodels.sampling.precision import Precision
 HELD_TOKENS = 1 << 20  # longer audio goes straight to disk
 
 
-class SampleCommand(SampleOptions):
-    checkpoint: str
-    """A run folder, a checkpoint file, or hf:NAME_OR_FOLDER."""
+class SampleCommand(SampleOptions, Opening):
     out: Path | None = None
     """The folder to add the samples to. Defaults to samples/ for images and audio; text is only printed."""
-    device: str = "auto"
     precision: Precision = DEFAULT_PRECISION
     """Bits to a weight while sampling."""
 
 
 def sample(options: SampleCommand) -> None:
-    model = load(options.checkpoint, options.device, options.precision)
+    model = load(options.checkpoint, options.device, options.precision, options.network)
     request, sampler = model.prepare({name: getattr(options, name) for name in SampleOptions.model_fields})
     rows, text = request.rows, model.codec.kind == "text"
     out = options.out or (None if text else Path("samples"))

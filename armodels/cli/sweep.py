@@ -17,6 +17,7 @@ from rich.text import Text
 
 from armodels.cli import configs
 from armodels.core.errors import UserError
+from armodels.files.plots import new_figure
 from armodels.training.folder import RunFolder
 from armodels.training.launch import WorkersFailed, launch
 from armodels.training.settings import merged
@@ -121,8 +122,6 @@ def _rank(jobs: list[Job], folder: Path) -> None:
 
 
 def _plot(jobs: list[tuple[str, Job]], path: Path) -> None:
-    from armodels.training.media import new_figure
-
     units = list(dict.fromkeys(job.figure[0] for _, job in jobs))
     groups = [[(name, job) for name, job in jobs if job.figure[0] == unit] for unit in units]
     figure = new_figure(9, 0.8 * len(units) + 0.3 * len(jobs) + 0.5)

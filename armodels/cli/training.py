@@ -33,9 +33,9 @@ from armodels.training.settings import Settings, TrainerSettings, merged
 def fit(model: str | None = None, data: str | Path | None = None, **options: Any) -> Model:
     """Train a model, and return its best checkpoint, loaded.
 
-    `data` is a file, a folder or a data set's name. Keywords are the train command's options: `out`, `size`, `init`,
-    `resume` and the others at its top level; `trainer.*` options such as `max_steps` by their own names; and any other
-    as a dotted key, or with `__` for the dot: `model__layers=2`.
+    `data` is a file, a folder or a data set's name. Keywords are the train command's options: top-level ones such as
+    `out`, `size`, `init`, `resume` and `network`; `trainer.*` ones such as `max_steps` by their own names; and any
+    other as a dotted key, or with `__` for the dot: `model__layers=2`.
     """
     flat = {
         f"trainer.{key}" if key in TrainerSettings.model_fields else key.replace("__", "."): value
@@ -49,8 +49,10 @@ def fit(model: str | None = None, data: str | Path | None = None, **options: Any
     if (source := flat.pop("resume", None)) is not None:
         folder = RunFolder.existing(source)
         return load(launch(configs.resumed_settings(folder, nested(flat)), folder))
-    inherited = configs.init_model(flat["init"]) if flat.get("init") else "transformer"
-    values = configs.compose([f"model={model or inherited}", *[f"data={data}"] * named])
+    groups = [f"model={model or configs.default_model(flat)}", *[f"data={data}"] * named]
+    if recipe := flat.pop("recipe", None):
+        groups = [*groups[not model :], f"recipe={recipe}"]
+    values = configs.compose(groups, flat.pop("config_dir", None))
     return load(launch(configs.settings_of(merged(values, nested(flat)), named or configs.chooses_data(list(flat)))))
 
 
@@ -84,9 +86,13 @@ def main() -> None:
         flags = [argument for argument in sys.argv[1:] if argument not in parsed.overrides]
         given = {key.lstrip("+"): value for key, value in map(split, parsed.overrides)}
         arguments = list(parsed.overrides)
-        if given.get("init", "null") != "null" and "model" not in given:
+        firsts = {
+            key: given[key].split(",")[0] if parsed.multirun else given[key]
+            for key in given.keys() & {"init", "network"}
+        }
+        if set(firsts.values()) - {"null"} and not given.keys() & {"model", "resume"}:
             arguments.append(
-                f"model={configs.init_model(given['init'].split(',')[0] if parsed.multirun else given['init'])}"
+                f"model={configs.default_model({key: value for key, value in firsts.items() if value != 'null'})}"
             )
         folder = None
         if parsed.multirun or "sweep" in given:
@@ -105,6 +111,6 @@ def main() -> None:
 def _help() -> None:
     from armodels.cli.help import print_help
 
-    chosen = [argument for argument in sys.argv[1:] if argument.startswith(("model=", "size=", "data="))]
-    settings = configs.settings_of(configs.compose(chosen), True)
+    parsed = get_args_parser().parse_known_intermixed_args()[0]
+    settings = configs.settings_of(configs.compose(parsed.overrides, parsed.config_dir), True)
     print_help(__doc__, {"model": settings.family.options, "": Settings}, settings.model_dump(mode="json"))

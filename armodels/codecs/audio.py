@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torchaudio.functional import melscale_fbanks, mu_law_decoding, mu_law_encoding
 
@@ -84,9 +85,10 @@ class AudioCodec(Codec):
 
     def spectrogram(self, waveform: Tensor) -> Tensor:
         """(frames, mels) natural logs of mel magnitudes. Frame f is a Hann window of 4 hops, centred on f x hop."""
-        window = torch.hann_window(4 * self.hop)
-        spectrum = torch.stft(waveform, len(window), self.hop, window=window, pad_mode="constant", return_complex=True)
-        return (spectrum.abs().T @ self._filters).clamp(min=MEL_FLOOR).log()
+        window, hop = torch.hann_window(4 * self.hop), self.hop
+        frames = F.pad(waveform, (2 * hop, 2 * hop)).unfold(0, len(window), hop)
+        mels = [torch.fft.rfft(block * window).abs() @ self._filters for block in frames.split(4096)]
+        return torch.cat(mels).clamp_(min=MEL_FLOOR).log_()
 
     def frames(self, value: Any) -> tuple[Tensor, int]:
         """The spectrogram of a clip, or one given as a (mels, frames) array or `.npy` file; and its sample count."""

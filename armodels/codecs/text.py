@@ -3,9 +3,10 @@
 import json
 import re
 from codecs import getincrementaldecoder
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,10 @@ class TextCodec(Codec):
         return pieces
 
     @cached_property
+    def piece_sizes(self) -> np.ndarray:
+        return np.array([len(piece) for piece in self.pieces])
+
+    @cached_property
     def adds_space(self) -> bool:
         """SentencePiece-style tokenizers put a space before the text, which decoding takes off again."""
         return b"".join(self.pieces[token] for token in self._ids("a")) == b" a"
@@ -100,8 +105,11 @@ class TextCodec(Codec):
 
     def _split(self, text: str) -> Iterator[str]:
         """Pieces that tokenise as the whole does: each cut is tried on the text around it."""
+        if self._by_code_point is not None:  # which may be cut anywhere
+            yield from (text, "")
+            return
         start = 0
-        for target in range(PIECE, len(text), PIECE):
+        for target in range(PIECE, len(text) - 1200, PIECE):
             word = WORD_END.search(text, target, target + 1000)
             if word is None and self._merges:  # inside a word, tokens can depend on text any distance back
                 continue
@@ -112,15 +120,42 @@ class TextCodec(Codec):
                 start = at
         yield text[start:]
 
-    def _encode(self, texts: Sequence[Any], suffix: Sequence[int]) -> list[Tensor]:
-        pieces = [(row, piece) for row, text in enumerate(texts) for piece in self._split(text_of(text))]
-        parts = [[np.array(self.prefix, np.int64)] for _ in texts]
+    @cached_property
+    def _by_code_point(self) -> np.ndarray | None:
+        """For our character vocabularies, each code point's token or -1. A table is far faster than the library."""
+        spec = json.loads(self.tokenizer_json)
+        plain = not (self._merges or spec["normalizer"] or spec["pre_tokenizer"]) and self.start is not None
+        if not plain or self.pieces[:256] != [bytes([byte]) for byte in range(256)]:
+            return None
+        table = np.full(0x110000, -1, np.int32)
+        for token, index in spec["model"]["vocab"].items():
+            if len(token) == 1:
+                table[ord(token)] = index
+        return table
+
+    def _encode_pieces(self, pieces: Sequence[str]) -> Iterator[np.ndarray]:
+        if (table := self._by_code_point) is not None:
+            yield from (_looked_up(piece, table) for piece in pieces)
+            return
         for first in range(0, len(pieces), 64):
-            rows, group = zip(*pieces[first : first + 64], strict=True)
-            encodings = self.tokenizer.encode_batch_fast(group, add_special_tokens=False)
-            for row, encoding in zip(rows, encodings, strict=True):
-                parts[row].append(np.array(encoding.ids, np.int64))
-        return [torch.from_numpy(np.concatenate([*row, np.array(suffix, np.int64)])) for row in parts]
+            for encoding in self.tokenizer.encode_batch_fast(pieces[first : first + 64], add_special_tokens=False):
+                yield np.array(encoding.ids, np.int64)
+
+    def _encode(self, texts: Sequence[Any], suffix: Sequence[int]) -> list[Tensor]:
+        rows = [list(self._split(text_of(text))) for text in texts]
+        encoded = self._encode_pieces([piece for row in rows for piece in row])
+        before, after = np.array(self.prefix, np.int64), np.array(suffix, np.int64)
+        return [torch.from_numpy(np.concatenate([before, *islice(encoded, len(row)), after])) for row in rows]
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        """`encode_corpus` of one document that is too long to hold."""
+        yield np.array(self.prefix, np.int64)
+        rest = ""
+        for block in blocks:
+            *pieces, rest = self._split(rest + block)
+            yield from self._encode_pieces(pieces)
+        yield from self._encode_pieces([rest])
+        yield np.array(self.ends[:1], np.int64)
 
     def encode(self, value: Any) -> Tensor:
         return self._encode([value], ())[0]
@@ -163,6 +198,16 @@ def text_of(value: Any) -> str:
     if not text.isascii() and SURROGATE.search(text):
         raise UserError("The text holds half of a surrogate pair, or bytes that aren't UTF-8.")
     return text
+
+
+def _looked_up(text: str, table: np.ndarray) -> np.ndarray:
+    """The text's UTF-8 bytes, with each character of the vocabulary in place of its own."""
+    tokens = np.frombuffer(text.encode(), np.uint8)
+    if text.isascii():
+        return tokens
+    first = tokens & 0xC0 != 0x80
+    own = table[np.frombuffer(text.encode("utf-32-le"), np.uint32)][first.cumsum() - 1]
+    return np.where(own < 0, tokens, own)[first | (own < 0)]
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

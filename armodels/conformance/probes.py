@@ -1,13 +1,13 @@
 """The probes. Each returns what it established, or raises Failure with the first position that went wrong."""
 
 import copy
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from armodels.conformance.subject import Subject, affordable, probe_length, random_condition
+from armodels.conformance.field import measure_field
+from armodels.conformance.subject import Subject, affordable, changed, gap, probe_length, random_condition
 from armodels.core.condition import Condition
 from armodels.core.domain import Domain
 from armodels.core.network import Network
@@ -19,7 +19,6 @@ from armodels.sampling.loop import Row, Sampler
 from armodels.sampling.noise import uniform
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
-GAINS = (1.0, 2.0, 3.0)  # through many layers a token's effect fades below float64, unless the weights are large
 NAIVE_STEPS = 6
 ATTEMPTS = 3  # a narrow network can start in a bad place
 
@@ -35,17 +34,6 @@ def place(position: int, domain: Domain) -> str:
     row, column = divmod(pixel, domain.grid[1])
     colour = f", {('red', 'green', 'blue')[channel]}" if domain.grid[2] == 3 else ""
     return f"position {position} (row {row}, column {column}{colour})"
-
-
-def changed(row: Tensor, where: int | slice, vocab: int) -> Tensor:
-    row = row.clone()
-    row[:, where] = (row[:, where] + torch.randint_like(row[:, where], 1, vocab)) % vocab
-    return row
-
-
-def gap(first: Tensor, second: Tensor) -> Tensor:
-    """The largest difference along the last axis. Equal infinities agree, and NaN agrees with nothing."""
-    return torch.where(first == second, 0, first - second).abs().nan_to_num(math.inf, math.inf).amax(-1)
 
 
 def share(tried: int, total: int) -> str:
@@ -70,37 +58,16 @@ def causality(subject: Subject) -> str:
     return f"no prediction sees its own token or a later one (positions: {share(len(positions), length)})"
 
 
-@torch.no_grad()
 def receptive_field(subject: Subject) -> str:
     """Every token in the stated receptive field matters, and none outside it."""
-    domain = subject.domain
-    network, row = subject.randomised()
-    length = row.shape[1]
-    target = length - 1
-    if domain.grid is not None:  # the middle of the last row has the field's left, right and top in view
-        target -= (domain.grid[1] - 1) // 2 * domain.grid[2]
-    stated = network.sees(target)
-    condition = random_condition(domain, 1, length)
-
-    def matters(variant: Tensor, baseline: Tensor) -> Tensor:
-        return gap(network(variant, condition).params[0, target], baseline)
-
-    baseline = network(row, condition).params[0, target]
-    outside = changed(row, slice(None), domain.vocab)
-    outside[:, :target][:, stated] = row[:, :target][:, stated]
-    outside[:, target:] = row[:, target:]
-    if matters(outside, baseline) > TOLERANCE[torch.float64]:
-        raise Failure(f"the prediction at {place(target, domain)} depends on tokens outside the stated field")
-    blind = tried = affordable(stated.nonzero()[:, 0], network, length)
-    for gain in GAINS:
-        network, row = subject.randomised(gain)
-        baseline = network(row, condition).params[0, target]
-        blind = [at for at in blind if matters(changed(row, at, domain.vocab), baseline) == 0]
-        if not blind:
-            return f"every token in the field matters ({share(len(tried), int(stated.sum()))}), and none outside it"
-    raise Failure(
-        f"the prediction at {place(target, domain)} is blind to {place(blind[0], domain)}, {len(blind)} in all"
-    )
+    field, domain = measure_field(subject), subject.domain
+    prediction = f"the prediction at {place(field.target, domain)}"
+    if field.stray > TOLERANCE[torch.float64]:
+        raise Failure(f"{prediction} depends on tokens outside the stated field")
+    if field.blind:
+        sketch = f"\n{field.sketch()}" if domain.grid else ""
+        raise Failure(f"{prediction} is blind to {place(field.blind[0], domain)}, {len(field.blind)} in all{sketch}")
+    return f"every token in the field matters ({share(len(field.tried), int(field.stated.sum()))}), and none outside it"
 
 
 @torch.no_grad()

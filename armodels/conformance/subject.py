@@ -1,5 +1,6 @@
 """The networks and inputs that the probes work on."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +11,7 @@ from armodels.core.domain import Domain
 from armodels.core.network import Network
 from armodels.core.options import Options
 from armodels.models.ngram import NGram
+from armodels.models.transformer import Transformer
 
 WORK = 2e10  # weights x tokens that one probe may spend
 MOST_SYMBOLS = 512
@@ -40,7 +42,7 @@ class Subject:
         changes: dict[str, object] = {}
         if sum(weight.numel() for weight in network.parameters()) * length > WORK / 2:
             changes = {name: most for name, most in NARROW.items() if (values.get(name) or 0) > most}
-            if "heads" in values:  # keep the kind of attention
+            if issubclass(self.kind, Transformer):  # keep the kind of attention
                 group = values["heads"] // (values["kv_heads"] or values["heads"])
                 kv_heads = min(2, values["heads"] // group)
                 changes |= {
@@ -95,3 +97,14 @@ def affordable(positions: Tensor, network: Network, length: int) -> list[int]:
     return sorted(
         torch.cat([positions[:8], middle[torch.randperm(len(middle))[: count - 16]], positions[-8:]]).tolist()
     )
+
+
+def changed(row: Tensor, where: int | slice, vocab: int) -> Tensor:
+    row = row.clone()
+    row[:, where] = (row[:, where] + torch.randint_like(row[:, where], 1, vocab)) % vocab
+    return row
+
+
+def gap(first: Tensor, second: Tensor) -> Tensor:
+    """The largest difference along the last axis. Equal infinities agree, and NaN agrees with nothing."""
+    return torch.where(first == second, 0, first - second).abs().nan_to_num(math.inf, math.inf).amax(-1)

@@ -4,38 +4,30 @@ An entry's name is a hash of the items' content and of the codec, a VQ-VAE's wei
 """
 
 import hashlib
-import json
-import os
-import shutil
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import platformdirs
-from filelock import FileLock
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
 from armodels.codecs.audio import AudioCodec
 from armodels.codecs.base import Codec
+from armodels.codecs.text import TextCodec
 from armodels.core.errors import UserError
 from armodels.datasets.corpus import Corpus
-from armodels.datasets.items import Item
+from armodels.datasets.items import Item, text_blocks
+from armodels.datasets.store import INDEX, WORKERS, entry, mapped, progress
 from armodels.files.atomic import replacing
-from armodels.files.audio import read_audio
+from armodels.files.audio import BLOCK, read_audio
 from armodels.files.image import fit_image, read_image
 
 LAYOUT = 1  # raise it when the same files would be encoded differently
 GROUP_SIZE = {"text": 1e6, "image": 256, "audio": 120.0}
 Purpose = Literal["scoring", "training", "mirrored"]
 """mirrored is for training on images whose codec can't mirror its own tokens: each is encoded both ways."""
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("ARMODELS_CACHE") or platformdirs.user_cache_dir("armodels"))
 
 
 def fingerprint(items: Sequence[Item]) -> str:
@@ -49,30 +41,22 @@ def encoded(
     key = hashlib.sha256()
     for part in _leaves([LAYOUT, purpose, fingerprint(items), codec.state()]):
         key.update(part)
-    root = cache_folder() / "tokens"
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are the user's data in all but name
-    folder = root / key.hexdigest()[:32]
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            _write(partial, items, codec, purpose)
-            partial.rename(folder)
-    index = json.loads((folder / "index.json").read_text())
+    with entry("tokens", key.hexdigest(), lambda folder: _write(folder, items, codec, purpose)) as (folder, index):
+        tokens = mapped(folder / "tokens", _token_type(codec))
+        frames = mapped(folder / "frames", np.dtype(np.float32))
     kept = [items[number] for number in index["items"]]
     # Messages name files, and the same content may since have moved, so they are made afresh.
     missing = sorted(set(range(len(items))) - set(index["items"]))
     problems = [problem for number in missing if isinstance(problem := _load(items[number], codec), UserError)]
+    if len(problems) < len(missing):  # a file was unreadable only for the moment
+        (folder / INDEX).unlink()
+        return encoded(items, codec, purpose, labels)
     numbers = {name: number for number, name in enumerate(labels)}
-    frames, mels = None, codec.domain.mels
-    if mels:
-        frames = _mapped(folder / "frames", np.dtype(np.float32)).reshape(-1, mels)
     corpus = Corpus(
-        tokens=_mapped(folder / "tokens", _token_type(codec)),
+        tokens=tokens,
         offsets=np.cumsum([0, *index["lengths"]]),
         labels=np.array([numbers[str(item.label)] for item in kept]) if labels else None,
-        frames=frames,
+        frames=frames.reshape(-1, codec.domain.mels) if codec.domain.mels else None,
         frame_offsets=np.cumsum([0, *index["frames"]]),
         names=[item.name for item in kept],
     )
@@ -91,12 +75,10 @@ def _token_type(codec: Codec) -> np.dtype:
     return np.min_scalar_type(max(255, codec.domain.vocab - 1))
 
 
-def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    return np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.zeros(0, dtype)
-
-
 def _load(item: Item, codec: Codec) -> Any:
     """The item's value, at the codec's size or rate; or the error that says why not."""
+    if codec.kind == "text":
+        return "".join(text_blocks(item))
     try:
         if codec.kind == "audio":
             waveform = read_audio(item.value, codec.sample_rate)
@@ -111,10 +93,11 @@ def _load(item: Item, codec: Codec) -> Any:
 
 
 def _groups(items: Sequence[Item], limit: float) -> list[list[int]]:
+    """Runs of items that are decoded together. One larger than `limit` is alone."""
     groups: list[list[int]] = []
-    size = limit
+    size = math.inf
     for number, item in enumerate(items):
-        if size >= limit:
+        if size + item.size > limit:
             groups.append([])
             size = 0
         groups[-1].append(number)
@@ -122,32 +105,43 @@ def _groups(items: Sequence[Item], limit: float) -> list[list[int]]:
     return groups
 
 
-def _write(folder: Path, items: Sequence[Item], codec: Codec, purpose: Purpose) -> None:
+def _rows(
+    items: Sequence[Item], group: list[int], codec: Codec, purpose: Purpose, pool: ThreadPoolExecutor
+) -> Iterator[tuple[int, Iterable[Any], Tensor | None]]:
+    """For each readable item of the group: its number, its tokens in blocks, and its spectrogram if one is wanted."""
+    if isinstance(codec, TextCodec) and len(group) == 1:
+        yield group[0], codec.encode_blocks(text_blocks(items[group[0]])), None
+        return
+    each = pool.map if isinstance(items[group[0]].value, Path) else map
+    loaded = zip(group, each(lambda number: _load(items[number], codec), group), strict=True)
+    values = [(number, value) for number, value in loaded if not isinstance(value, UserError)]
+    if isinstance(codec, AudioCodec):
+        for number, waveform in values:
+            spectrogram = codec.spectrogram(waveform) if codec.mels else None
+            yield number, map(codec.encode, waveform.split(BLOCK)), spectrogram
+        return
+    if purpose == "mirrored":
+        values += [(number, value[:, ::-1]) for number, value in values]
+    rows = codec.encode_corpus([value for _, value in values], training=purpose != "scoring")
+    yield from ((number, [row], None) for (number, _), row in zip(values, rows, strict=True))
+
+
+def _write(folder: Path, items: Sequence[Item], codec: Codec, purpose: Purpose) -> dict[str, list[int]]:
     index: dict[str, list[int]] = {"items": [], "lengths": [], "frames": []}
-    console = Console(stderr=True)
-    groups = _groups(items, GROUP_SIZE[codec.kind])
+    dtype = _token_type(codec)
     with (
-        (folder / "tokens").open("wb") as tokens,
-        (folder / "frames").open("wb") as frames,
-        ThreadPoolExecutor(os.cpu_count()) as pool,
+        replacing(folder / "tokens") as tokens,
+        replacing(folder / "frames") as frames,
+        ThreadPoolExecutor(WORKERS) as pool,
+        progress("Encoding", sum(item.size for item in items)) as advance,
     ):
-        for group in track(groups, "Reading data", console=console, transient=True, disable=not console.is_terminal):
-            each = pool.map if isinstance(items[group[0]].value, Path) else map
-            loaded = zip(group, each(lambda number: _load(items[number], codec), group), strict=True)
-            values = [(number, value) for number, value in loaded if not isinstance(value, UserError)]
-            if purpose == "mirrored":
-                values += [(number, value[:, ::-1]) for number, value in values]
-            rows = codec.encode_corpus([value for _, value in values], training=purpose != "scoring")
-            for (number, value), row in zip(values, rows, strict=True):
-                tokens.write(row.numpy().astype(_token_type(codec)).data)
+        for group in _groups(items, GROUP_SIZE[codec.kind]):
+            for number, blocks, spectrogram in _rows(items, group, codec, purpose, pool):
+                written = sum(tokens.write(np.asarray(block).astype(dtype).data) for block in blocks)
                 index["items"].append(number)
-                index["lengths"].append(len(row))
-                if isinstance(codec, AudioCodec) and codec.mels:
-                    spectrogram = codec.spectrogram(value)
-                    frames.write(spectrogram.numpy().tobytes())
+                index["lengths"].append(written // dtype.itemsize)
+                if spectrogram is not None:
+                    frames.write(spectrogram.numpy().data)
                     index["frames"].append(len(spectrogram))
-        for file in (tokens, frames):
-            file.flush()
-            os.fsync(file.fileno())
-    with replacing(folder / "index.json") as listing:
-        listing.write(json.dumps(index).encode())
+            advance(sum(items[number].size for number in group))
+    return index

@@ -1,7 +1,9 @@
 """Choosing a codec that suits the training data."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -10,10 +12,11 @@ from armodels.codecs.base import Codec, Kind
 from armodels.codecs.image import ImageCodec
 from armodels.codecs.vocabulary import byte_pairs, characters, own_codec
 from armodels.core.errors import UserError
-from armodels.datasets.items import Item
+from armodels.datasets.items import Item, text_blocks
 from armodels.datasets.settings import DataSettings
 from armodels.files.image import read_image
 
+VOCABULARY_TEXT = 20e6  # characters, spread over the corpus, that a vocabulary is learnt from
 KEPT_SIDE = 64  # images of one size up to this are left as they are
 OPTIONS: dict[Kind, tuple[str, ...]] = {
     "text": ("tokenizer", "vocab_size"),
@@ -50,12 +53,12 @@ def is_packed(items: Sequence[Item]) -> bool:
 
 
 def text_codec(items: Sequence[Item], settings: DataSettings) -> Codec:
-    documents, packed = (item.value for item in items), is_packed(items)
+    every = math.ceil(sum(item.size for item in items) / VOCABULARY_TEXT)
+    blocks = islice((block for item in items for block in text_blocks(item)), 0, None, every)
     if settings.tokenizer == "bpe":
-        return own_codec(byte_pairs(documents, settings.vocab_size or 2048), packed)
-    return own_codec(
-        characters(() if settings.tokenizer == "bytes" else documents, settings.vocab_size or 8192), packed
-    )
+        return own_codec(byte_pairs(blocks, settings.vocab_size or 2048), is_packed(items))
+    tokenizer = characters(() if settings.tokenizer == "bytes" else blocks, settings.vocab_size or 8192)
+    return own_codec(tokenizer, is_packed(items))
 
 
 def image_codec(items: Sequence[Item], settings: DataSettings, side: int, multiple: int = 1) -> Codec:
@@ -63,13 +66,15 @@ def image_codec(items: Sequence[Item], settings: DataSettings, side: int, multip
     size = settings.image_size
     if size is None:
         rows, columns = (median(item.format[axis] for item in items) for axis in (0, 1))
-        keep = max(rows, columns) <= KEPT_SIDE and len({item.format for item in items}) == 1
+        keep = max(rows, columns) <= KEPT_SIDE and len({item.format[:2] for item in items}) == 1
         scale = 1 if keep else min(1, side / max(rows, columns))
         size = (max(1, round(rows * scale / multiple)) * multiple, max(1, round(columns * scale / multiple)) * multiple)
     return ImageCodec(*size, settings.channels or (3 if any(map(_has_colour, items)) else 1), settings.binarize)
 
 
 def _has_colour(item: Item) -> bool:
+    if item.format[2] == 1:
+        return False
     try:
         pixels = read_image(item.value) if isinstance(item.value, Path) else item.value
     except UserError:  # reported with all the others when the files are encoded

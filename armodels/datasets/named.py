@@ -14,10 +14,11 @@ import torch
 
 from armodels.codecs.base import Kind
 from armodels.core.errors import UserError, unknown
-from armodels.datasets.cache import cache_folder
-from armodels.datasets.items import Found, array_items, find
+from armodels.datasets.items import Found, array_items
 from armodels.datasets.settings import SourceSettings
+from armodels.datasets.tree import find
 from armodels.files.image import as_pixels, read_arrays
+from armodels.files.places import cache_folder
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 FSDD_URL = (
@@ -94,6 +95,7 @@ def ljspeech(root: Path) -> Found:
     return replace(found, notes=[f"Read from {found.where}"])
 
 
+STARTERS: dict[Kind, str] = {"text": "plays", "image": "digits", "audio": "speech"}
 NAMED: dict[str, tuple[Kind, Callable[[Path], Found]]] = {
     "plays": ("text", partial(starter, "plays.txt.gz", "text")),
     "digits": ("image", partial(starter, "digits.npz", "image")),

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from armodels.core.options import Options
 
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 """Absolute, so that a run can be evaluated or resumed from any folder."""
+Side = Annotated[int, Field(ge=1, le=1024)]
 
 
 def _square(size: Any) -> Any:
@@ -50,7 +51,7 @@ class DataSettings(SourceSettings):
     vocab_size: int | None = Field(None, ge=257)
     """Text: the most tokens that chars or bpe may have. Defaults to 8,192 for chars, 2,048 for bpe."""
 
-    image_size: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_square)] = None
+    image_size: Annotated[tuple[Side, Side] | None, BeforeValidator(_square)] = None
     """Images: a side, or ROWSxCOLUMNS. By default small images of one size stay as they are, and others shrink."""
     channels: Literal[1, 3] | None = None
     """Images: 1 for grey, 3 for RGB. By default RGB if any image has colour."""

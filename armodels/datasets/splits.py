@@ -7,9 +7,10 @@ import numpy as np
 
 from armodels.codecs.base import Kind
 from armodels.core.errors import UserError
-from armodels.datasets.items import Found, Item, digest, find, text_item
+from armodels.datasets.items import Found, Item, digest
 from armodels.datasets.named import find_named
 from armodels.datasets.settings import SourceSettings
+from armodels.datasets.tree import find
 
 FRACTION = 0.1
 MOST_HELD_OUT = {"text": 250_000, "image": 1000, "audio": 60.0}  # enough for a steady figure, and quick to score
@@ -75,16 +76,20 @@ def _shuffled(contents: dict[bytes, float]) -> dict[bytes, float]:
 
 
 def _cut(item: Item, kind: Kind, share: float) -> tuple[Item, Item]:
-    if kind == "text":
-        at = int(len(item.value) * share + 1e-6)
-        head, tail = (
-            replace(text_item(item.name, part), label=item.label) for part in (item.value[:at], item.value[at:])
-        )
-    else:
-        head, tail = (
-            replace(
-                item, part=part, size=item.size * (part[1] - part[0]), digest=digest(item.digest + repr(part).encode())
-            )
-            for part in ((0.0, share), (share, 1.0))
-        )
-    return head, tail
+    size = int(item.size * share + 1e-6) if kind == "text" else item.size * share
+    head, tail = (
+        replace(item, part=part, size=part_size, digest=digest(item.digest + repr(part).encode()))
+        for part, part_size in (((0.0, share), size), ((share, 1.0), item.size - size))
+    )
+    if kind != "text":
+        return head, tail
+    at = _byte_offset(item, int(size))
+    return replace(head, value=item.value[:at]), replace(tail, value=item.value[at:])
+
+
+def _byte_offset(item: Item, characters: int) -> int:
+    """Counted from the end, which is near."""
+    left = int(item.size) - characters
+    tail = item.value[max(0, len(item.value) - 4 * left) :]
+    firsts = np.flatnonzero(tail & 0xC0 != 0x80)  # the bytes that begin a character
+    return len(item.value) - (len(tail) - int(firsts[-left]) if left else 0)

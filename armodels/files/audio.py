@@ -1,6 +1,11 @@
 """Audio files. In memory a clip is mono float32, within -1..1."""
 
-from collections.abc import Iterable
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from functools import lru_cache
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,40 +18,73 @@ from armodels.core.errors import UserError
 
 SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64"}
 UNSUPPORTED = {".m4a", ".aac", ".wma"}  # audio all the same, so these are reported rather than passed over
+MOST_HOURS = 12
+BLOCK = 1 << 20
 
 
 def open_audio(path: Path) -> soundfile.SoundFile:
     try:
-        return soundfile.SoundFile(path)
+        file = soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path)
     except soundfile.LibsndfileError as error:
         cause = error.error_string if path.exists() else "No such file."
         raise UserError(f"{path} can't be read as audio: {cause}") from None
+    if file.frames > MOST_HOURS * 3600 * file.samplerate:
+        file.close()
+        raise UserError(f"{path} is longer than {MOST_HOURS} hours, or doesn't state its length. Cut it into parts.")
+    return file
 
 
 def read_audio(path: Path, rate: int) -> Tensor:
     """The clip at `rate`, its channels averaged. A float file that peaks above 1 is scaled down, not clipped."""
+    peak = 1.0
+
+    def blocks(file: soundfile.SoundFile, size: int) -> Iterator[Tensor]:
+        nonlocal peak
+        while len(block := file.read(size, dtype="float32", always_2d=True).mean(1)):
+            if not np.isfinite(block).all():
+                raise UserError(f"{path} holds NaN or infinite samples.")
+            peak = max(peak, float(np.abs(block).max()))
+            yield torch.from_numpy(block)
+
     with open_audio(path) as file:
-        blocks = []
+        # The filter has a weight for each pair of phases, so a rate like 11,127 Hz is matched to a millionth instead.
+        ratio = Fraction(rate, file.samplerate).limit_denominator(2000)
         try:
-            while len(block := file.read(1 << 20, dtype="float32", always_2d=True)):
-                blocks.append(block.mean(1))
+            parts = list(_resampled(blocks(file, BLOCK // ratio.denominator * ratio.denominator), ratio))
         except soundfile.LibsndfileError as error:
             raise UserError(f"{path} is damaged: {error.error_string}") from None
-    waveform = as_waveform(np.concatenate(blocks) if blocks else np.zeros(0, np.float32), str(path))
-    if file.samplerate == rate or not len(waveform):
-        return waveform
-    from torchaudio.functional import resample
-
-    return resample(waveform, file.samplerate, rate, lowpass_filter_width=16).clamp(-1, 1)
+    return torch.cat([torch.zeros(0), *parts]).div_(peak).clamp_(-1, 1)
 
 
-def as_waveform(samples: np.ndarray | Tensor, name: str = "The waveform") -> Tensor:
-    waveform = torch.as_tensor(samples).cpu()
+def _resampled(blocks: Iterator[Tensor], ratio: Fraction) -> Iterator[Tensor]:
+    """Each block is filtered with the edges of its neighbours, so the result is that of the whole clip."""
+    if ratio == 1:
+        yield from blocks
+        return
+    down, up = ratio.denominator, ratio.numerator
+    resample, margin = _resampler(down, up), -(-4096 // down) * down
+    before = torch.zeros(0)
+    for block, after in pairwise(chain(blocks, [torch.zeros(0)])):
+        skipped = len(before) // down * up
+        yield resample(torch.cat([before, block, after[:margin]]))[skipped : skipped + math.ceil(len(block) * ratio)]
+        before = block[-margin:]
+
+
+@lru_cache(maxsize=8)
+def _resampler(down: int, up: int) -> Callable[[Tensor], Tensor]:
+    from torchaudio.transforms import Resample
+
+    return Resample(down, up, lowpass_filter_width=16)
+
+
+def as_waveform(samples: np.ndarray | Tensor) -> Tensor:
+    waveform = torch.as_tensor(samples).detach().cpu()
     if waveform.ndim != 1 or not waveform.is_floating_point():
-        raise UserError(f"{name} must be one axis of floats, not {waveform.dtype} of shape {tuple(waveform.shape)}.")
-    if not waveform.isfinite().all():
-        raise UserError(f"{name} holds NaN or infinite samples.")
-    return waveform.float() / waveform.abs().max().clamp(min=1).float() if len(waveform) else waveform.float()
+        raise UserError(f"A waveform is one axis of floats, not {waveform.dtype} of shape {tuple(waveform.shape)}.")
+    peak = torch.linalg.vector_norm(waveform, math.inf).item() if len(waveform) else 0
+    if not math.isfinite(peak):
+        raise UserError("The waveform holds NaN or infinite samples.")
+    return (waveform / peak if peak > 1 else waveform).float()
 
 
 def write_audio(target: Path | BinaryIO, pieces: Iterable[Tensor], rate: int) -> None:

@@ -33,11 +33,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"{path} can't be read as an image: {getattr(error, 'strerror', None) or error}") from None
 
 
-def image_size(path: Path) -> tuple[int, int]:
-    """Rows and columns once upright."""
+def image_shape(path: Path) -> tuple[int, int, int]:
+    """Rows and columns once upright, and whether it is stored with 1 channel or can have 3."""
     with _opened(path) as file:
         sideways = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (file.width, file.height) if sideways else (file.height, file.width)
+        rows, columns = file.size if sideways else file.size[::-1]
+        return rows, columns, 1 if Image.getmodebase(file.mode) == "L" else 3
 
 
 def read_image(path: Path) -> np.ndarray:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from armodels import models
 from armodels.codecs.base import Codec
 from armodels.core.condition import Condition, pad_frames
 from armodels.core.errors import UserError
@@ -27,11 +28,19 @@ if TYPE_CHECKING:
 DEFAULT_PRECISION: Precision = 16
 
 
-def load(source: str | Path, device: str | torch.device = "auto", precision: Precision = DEFAULT_PRECISION) -> "Model":
+def load(
+    source: str | Path,
+    device: str | torch.device = "auto",
+    precision: Precision = DEFAULT_PRECISION,
+    network: str | type[Network] | None = None,
+) -> "Model":
     """Open a run folder, a checkpoint file, or "hf:NAME_OR_FOLDER".
 
-    `precision` is the width of the weights when sampling. Likelihoods always use the fp32 weights.
+    `precision` is the width of the weights when sampling. Likelihoods always use the fp32 weights. `network` is your
+    own class, or its FILE.py:Class, where the checkpoint was trained with one.
     """
+    if network is not None:
+        models.trust(network)
     if precision not in get_args(Precision):
         raise UserError(f"precision={precision!r} must be one of {', '.join(map(str, get_args(Precision)))}.")
     target = find_device(device)
@@ -68,7 +77,10 @@ class Model:
         """The settings of the run that trained it."""
 
     def __repr__(self) -> str:
-        return f"<Model: {type(self._network).__name__ if self.generates else 'VQ-VAE'} for {self.codec.describe()}>"
+        return f"<{self.describe()}>"
+
+    def describe(self) -> str:
+        return f"{type(self._network).__name__ if self.generates else 'VQ-VAE'} for {self.codec.describe()}"
 
     @property
     def generates(self) -> bool:
@@ -186,6 +198,12 @@ class Model:
             codec=self.codec,
             score=score,
         )
+
+    def evaluate(self, path: str | Path | None = None, test: bool = False, **data: Any) -> dict[str, Any]:
+        """The figures of the evaluate command: for all of `path`, or by default the run's own held-out split."""
+        from armodels.inference.evaluation import evaluate
+
+        return evaluate(self, data if path is None else data | {"path": path}, test).figures
 
     def export(self, folder: str | Path) -> None:
         """Write a folder that `transformers` loads."""

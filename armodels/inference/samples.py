@@ -1,8 +1,6 @@
 """What `Model.sample` returns."""
 
-import base64
 import html
-import io
 import json
 import re
 from collections.abc import Callable
@@ -15,6 +13,7 @@ import torch
 from torch import Tensor
 
 from armodels.codecs.base import Codec
+from armodels.files.embedding import audio_tag, image_tag
 from armodels.sampling.stopping import Reason
 
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ class Samples:
         """Write one file a sample, a grid of images, and a line each in samples.jsonl. Nothing is overwritten."""
         paths = new_paths(Path(folder), self.codec, len(self))
         for path, value in zip(paths, self.values, strict=True):
-            path.write_bytes(self._file(value))
+            self._write(value, path)
         if self.codec.kind == "image":
             number = paths[0].stem.removeprefix("sample")
             self.grid().save(paths[0].with_name(f"grid{number if int(number[1:]) else ''}.png"))
@@ -71,19 +70,17 @@ class Samples:
             record(path, self.seed, self.engine, label, new[row], self.reasons[row], self.log_probs[row].item())
         return paths
 
-    def _file(self, value: Any) -> bytes:
+    def _write(self, value: Any, path: Path) -> None:
         if self.codec.kind == "text":
-            return value.encode()
-        file = io.BytesIO()
-        if self.codec.kind == "image":
+            path.write_bytes(value.encode())
+        elif self.codec.kind == "image":
             from armodels.files.image import to_pillow
 
-            to_pillow(value.permute(1, 2, 0).numpy()).save(file, "png")
+            to_pillow(value.permute(1, 2, 0).numpy()).save(path)
         else:
             from armodels.files.audio import write_audio
 
-            write_audio(file, [value], self.codec.sample_rate)
-        return file.getvalue()
+            write_audio(path, [value], self.codec.sample_rate)
 
     def _repr_html_(self) -> str:
         if self.codec.kind == "text":
@@ -91,11 +88,8 @@ class Samples:
                 f'<pre style="white-space: pre-wrap">\n{html.escape(text)}</pre>' for text in self.values
             )
         if self.codec.kind == "audio":
-            clips = (base64.b64encode(self._file(value)).decode() for value in self.values)
-            return "".join(f'<audio controls src="data:audio/wav;base64,{clip}"></audio>' for clip in clips)
-        file = io.BytesIO()
-        self.grid().save(file, "png")
-        return f'<img alt="Samples" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
+            return "".join(audio_tag(value, self.codec.sample_rate) for value in self.values)
+        return image_tag(self.grid(), "Samples")
 
 
 def new_paths(folder: Path, codec: Codec, count: int) -> list[Path]:

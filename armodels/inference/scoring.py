@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from armodels.core.loss import token_nats
 from armodels.core.network import Network
 from armodels.datasets.corpus import Corpus
-from armodels.datasets.pieces import DOCUMENT, START, STOP, collate, scoring_pieces
+from armodels.datasets.pieces import START, STOP, collate, scoring_pieces
 
 BATCH_TOKENS = {"cpu": 1 << 12, "cuda": 1 << 16}  # small enough for a CPU's cache
 
@@ -35,18 +36,20 @@ def scored(network: Network, corpus: Corpus, groups: Sequence[np.ndarray]) -> It
         yield pieces, nats.cpu()
 
 
-def document_nats(network: Network, corpus: Corpus, groups: Sequence[np.ndarray]) -> Tensor:
-    """(documents,) float64 sums over the pieces in `groups`."""
-    totals = torch.zeros(len(corpus), dtype=torch.float64)
-    for pieces, nats in scored(network, corpus, groups):
-        totals.index_add_(0, torch.from_numpy(pieces[:, DOCUMENT]), nats.double().sum(1))
-    return totals
+def total_nats(network: Network, corpus: Corpus, groups: Sequence[np.ndarray]) -> float:
+    return sum(nats.double().sum().item() for _, nats in scored(network, corpus, groups))
+
+
+def corpus_nats(network: Network, corpus: Corpus, batch_size: int | None = None) -> np.ndarray:
+    """Nats for each of `corpus.tokens`. An imported model's first token in each document gets zero."""
+    result = torch.zeros(len(corpus.tokens), dtype=network.dtype).numpy()
+    for pieces, nats in scored(network, corpus, batches(scoring_pieces(corpus, network), network.device, batch_size)):
+        for (document, start, first, stop), row in zip(pieces.tolist(), nats.numpy(), strict=True):
+            result[corpus.offsets[document] :][first:stop] = row[first - start : stop - start]
+    return result
 
 
 def log_probs(network: Network, corpus: Corpus) -> Tensor:
-    """(documents, longest) log-probabilities, zero at padding and at an imported model's first token."""
-    result = torch.zeros(len(corpus), int(corpus.lengths.max(initial=0)), dtype=network.dtype)
-    for pieces, nats in scored(network, corpus, batches(scoring_pieces(corpus, network), network.device)):
-        for (document, start, _, stop), row in zip(pieces.tolist(), nats, strict=True):
-            result[document, start:stop] -= row[: stop - start]
-    return result
+    """(documents, longest) log-probabilities, zero at padding."""
+    rows = torch.from_numpy(0 - corpus_nats(network, corpus)).split(corpus.lengths.tolist())
+    return pad_sequence(list(rows), batch_first=True) if len(corpus) else torch.zeros(0, 0)

@@ -7,12 +7,14 @@ from torch import nn
 
 from armodels.files.terminal import printable
 from armodels.inference import figures
-from armodels.inference.evaluation import report, write_json
+from armodels.inference.evaluation import score
 from armodels.inference.figures import Figures
+from armodels.inference.media import make_media
 from armodels.inference.model import load
+from armodels.inference.reporting import write_json
 from armodels.inference.sizing import describe_size
+from armodels.training.curves import save_curves
 from armodels.training.job import Job
-from armodels.training.media import make_media, save_curves
 
 NOUNS = {"text": "document", "image": "image", "audio": "clip"}
 
@@ -52,10 +54,10 @@ def introduce(job: Job, network: nn.Module, how: str) -> None:
 def conclude(job: Job, facts: Figures) -> None:
     settings, folder, splits = job.settings, job.folder, job.prepared.found.splits
     model = load(folder.checkpoint("best"), job.world.device)
-    held_out = report(model, splits["validation"], settings.data)
+    held_out = score(model, splits["validation"], settings.data).figures
     unit = figures.unit(model.codec, model.generates)
     summary: Figures = {"model": settings.model["name"], "split": "test" if settings.test else "validation"}
-    summary |= report(model, splits["test"], settings.data) if settings.test else held_out
+    summary |= score(model, splits["test"], settings.data).figures if settings.test else held_out
     # Sweeps choose by this, so it is there even when the summary is of the test set.
     summary["validation"] = {"loss": held_out["nats_per_token" if model.generates else "mse"], unit: held_out[unit]}
     summary |= {"seed": settings.seed, **facts}

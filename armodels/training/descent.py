@@ -9,12 +9,12 @@ from armodels.codecs.vq import VQCodec
 from armodels.core.errors import UserError
 from armodels.datasets.batches import Batches, TextBatches
 from armodels.inference.figures import Figures
+from armodels.inference.media import make_media
 from armodels.inference.model import load
 from armodels.inference.sizing import count_parameters
 from armodels.training import conclusion, lightning, parallel
 from armodels.training.folder import TOKENIZER, MetricsFile
 from armodels.training.job import Job
-from armodels.training.media import make_media
 from armodels.training.module import Learner
 from armodels.training.objectives import Likelihood, Objective, Reconstruction
 from armodels.training.preparation import Prepared

@@ -1,15 +1,16 @@
 """What `model=NAME` means: a network, the data that it reads, and its `model.*` options."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pydantic import Field
 
 from armodels.codecs.base import Kind
-from armodels.core.errors import unknown
+from armodels.core.errors import UserError, unknown
 from armodels.core.options import Options
 from armodels.datasets.settings import Location
-from armodels.models import network_class
+from armodels.models import OUTSIDE, network_class
 from armodels.models.pixelcnn import PixelCNNConfig
 from armodels.models.transformer import TransformerConfig
 from armodels.models.vqvae import VQVAEConfig
@@ -65,7 +66,19 @@ FAMILIES = {
 }
 
 
+@cache
+def _conditioned(config: type[Options]) -> type[Options]:
+    return type(config.__name__, (Conditioning, config), {"__module__": __name__})
+
+
 def family_of(name: str) -> Family:
+    if name.startswith(OUTSIDE):
+        kind = network_class(name)
+        if not (kinds := getattr(kind, "kinds", None)):
+            raise UserError(f'{kind.__name__} must say what it reads, as in kinds = ("image",).')
+        return Family(
+            name, tuple(kinds), _conditioned(kind.Config) if getattr(kind, "takes_labels", False) else kind.Config
+        )
     if name not in FAMILIES:
         raise unknown("model", name, FAMILIES)
     return FAMILIES[name]

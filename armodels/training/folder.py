@@ -74,9 +74,10 @@ class RunFolder:
             )
 
     def read_settings(self) -> Settings:
+        """Without `network`: a run folder may be someone else's, and mustn't choose code to run."""
         path = self.path / "config.yaml"
         try:
-            return Settings.parse(yaml.safe_load(read_text(path)) | {"out": self.path})
+            return Settings.parse(yaml.safe_load(read_text(path)) | {"out": self.path, "network": None})
         except (yaml.YAMLError, TypeError):
             raise UserError(f"{path} is not a valid run config.") from None
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from armodels import models
 from armodels.core.errors import UserError
 from armodels.training.folder import TOKENIZER, RunFolder, fresh_folder
 from armodels.training.settings import Settings
@@ -37,6 +38,8 @@ def launch(settings: Settings, resumed: RunFolder | None = None, apart: bool = F
     devices = 1 if launched() else local_devices(settings.trainer)
     with ExitStack() as stack:
         if devices > 1 or apart:
+            if settings.model["name"].startswith(models.OUTSIDE) and not settings.network:
+                raise UserError("Other processes must import your class, so name it as network=FILE.py:Class.")
             folder = _claim(settings, resumed, stack)
             _supervise(settings, folder, devices)
         else:
@@ -54,6 +57,8 @@ def work(values: dict[str, Any]) -> None:
 
     settings = Settings.parse(values)
     assert settings.out is not None
+    if settings.network:
+        models.trust(settings.network)
     with joined(settings.trainer) as world:
         run(settings, RunFolder(settings.out), world)
 

@@ -77,11 +77,12 @@ class Likelihood(Objective):
                 mine = np.concatenate([mine, idle])
             batch_size = max(1, 8192 // int((pieces[:, STOP] - pieces[:, START]).max()))
         sums = figures.likelihood_sums(network, self.codec, self.validation, mine, batch_size)
-        return figures.likelihood_figures(world.sum(sums), self.codec)
+        nats, count, size = world.sum(sums).tolist()
+        return figures.likelihood_figures(nats, count, size, self.codec)
 
     def training_figures(self, mean_loss: float) -> Figures:
-        found = figures.likelihood_figures(torch.tensor([mean_loss, 1, 1], dtype=torch.float64), self.codec)
-        return {name: value for name, value in found.items() if name not in ("tokens", "bits_per_byte")}
+        found = figures.likelihood_figures(mean_loss, 1, 1, self.codec)
+        return {name: value for name, value in found.items() if name not in ("tokens", "bytes", "bits_per_byte")}
 
     def checkpoint(self, network: Any) -> Checkpoint:
         return Checkpoint(self.codec, network)
@@ -120,7 +121,7 @@ class Reconstruction(Objective):
         pieces = cut_corpus(self.validation, None if whole else (1 << 14, 0))
         pieces = spread(pieces, tokens and max(tokens, self.codec.signal.domain.length or 0))[world.rank :: world.size]
         rows = [self.validation[document][start:stop] for document, start, _, stop in pieces]
-        return figures.reconstruction_figures(world.sum(figures.reconstruction_sums(self._with(network), rows)))
+        return figures.reconstruction_figures(world.sum(figures.reconstruction_sums(self._with(network), rows)[1]))
 
     def training_figures(self, mean_loss: float) -> Figures:
         return {}

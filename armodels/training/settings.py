@@ -93,6 +93,8 @@ class Settings(Options):
     """The run folder, which must be new or empty. By default a new one under runs/."""
     init: str | None = None
     """Start from these weights: a run folder, a checkpoint, or hf:NAME_OR_FOLDER."""
+    network: str | None = None
+    """Your own network class, as FILE.py:Class or MODULE:Class."""
     seed: int = Field(0, ge=0, lt=2**63)
     test: bool = False
     """Report the test set at the end, instead of the validation split."""

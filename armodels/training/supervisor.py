@@ -145,7 +145,10 @@ class Supervisor(pl.Callback):
         if loss < self.record.best:
             self.record.best, self.record.best_step = loss, self.learner.step
             self._save("best", None)
-        return {"val/loss": loss, **{f"val/{name}": value for name, value in figures.items() if name != "tokens"}}
+        return {
+            "val/loss": loss,
+            **{f"val/{name}": value for name, value in figures.items() if name not in ("tokens", "bytes")},
+        }
 
     def _save_last(self) -> None:
         learner, record = self.learner, self.record

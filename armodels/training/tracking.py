@@ -7,8 +7,8 @@ from typing import Any
 
 from armodels.core.errors import UserError
 from armodels.inference.figures import Figures
+from armodels.inference.media import Media
 from armodels.training.folder import RunFolder
-from armodels.training.media import Media
 from armodels.training.settings import WandbSettings
 
 

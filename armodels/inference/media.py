@@ -1,24 +1,22 @@
-"""Things to look at and listen to: a model's samples, reconstructions, and pictures of audio and of training."""
+"""Things to look at and listen to: a model's samples, reconstructions, and pictures of audio."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from armodels.codecs.base import Codec
 from armodels.codecs.vq import VQCodec
 from armodels.datasets.corpus import Corpus
 from armodels.files.audio import write_audio
 from armodels.files.image import grid
+from armodels.files.plots import as_image, new_figure
 from armodels.inference.model import Model
 from armodels.inference.samples import Samples
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 CLIP_SECONDS = 3.0
 
@@ -48,8 +46,7 @@ def make_media(model: Model, validation: Corpus, seed: int) -> Media:
     codec = model.codec
     media = Media(rate=codec.sample_rate if codec.kind == "audio" else 0)
     if not model.generates:
-        assert isinstance(codec, VQCodec)
-        _add_reconstructions(media, codec, validation)
+        add_reconstructions(media, codec, validation)
         return media
     options: dict[str, Any] = {"n": 2, "length": 400}
     if codec.kind == "image":
@@ -59,6 +56,8 @@ def make_media(model: Model, validation: Corpus, seed: int) -> Media:
         options = {"mel": torch.tensor(frames.T)}
     elif codec.kind == "audio":
         options = {"n": 2, "seconds": CLIP_SECONDS}
+    if not model.network.has_cache:  # a full pass for each token
+        options |= {"n": 4} if codec.kind == "image" else {"n": 1, "seconds": None, "length": 400}
     media.samples = samples = model.sample(seed=seed, **options)
     if codec.kind == "text":
         media.html = samples._repr_html_()
@@ -70,7 +69,9 @@ def make_media(model: Model, validation: Corpus, seed: int) -> Media:
     return media
 
 
-def _add_reconstructions(media: Media, codec: VQCodec, validation: Corpus) -> None:
+def add_reconstructions(media: Media, codec: Codec, validation: Corpus) -> None:
+    assert isinstance(codec, VQCodec)
+    media.rate = codec.sample_rate if codec.kind == "audio" else 0
     count, longest = (32, None) if codec.kind == "image" else (1, int(CLIP_SECONDS * media.rate))
     chosen = range(0, len(validation), max(1, len(validation) // count))[:count]
     rows = [torch.tensor(validation[document][:longest]).long() for document in chosen]
@@ -81,12 +82,6 @@ def _add_reconstructions(media: Media, codec: VQCodec, validation: Corpus) -> No
     else:
         media.clips |= {"reconstructions/original": originals[0], "reconstructions/audio": copies[0]}
         media.pictures["reconstructions/spectrogram"] = audio_picture([originals[0], copies[0]], media.rate)
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    from matplotlib.figure import Figure  # not pyplot, which keeps global state and may open a window
-
-    return Figure((width, height), layout="constrained")
 
 
 def audio_picture(clips: Sequence[Tensor], rate: int) -> Image.Image:
@@ -102,28 +97,4 @@ def audio_picture(clips: Sequence[Tensor], rate: int) -> Image.Image:
         below.imshow(decibels.numpy(), origin="lower", aspect="auto", extent=extent, vmin=-90, vmax=-10, cmap="magma")
         below.set_xlabel("seconds")
     axes[1, 0].set_ylabel("Hz")
-    file = io.BytesIO()
-    figure.savefig(file, format="png")
-    return Image.open(file)
-
-
-def plot_curve(axes: Any, rows: Sequence[dict[str, float]], column: str, **style: Any) -> None:
-    points = [(row["step"], row[column]) for row in rows if column in row]
-    if points:
-        axes.plot(*zip(*points, strict=True), **style)
-
-
-def save_curves(rows: Sequence[dict[str, float]], path: Path) -> None:
-    figure = new_figure(6.4, 4)
-    axes = figure.subplots()
-    if "val/psnr" in rows[-1]:
-        plot_curve(axes, rows, "val/psnr", marker="o", label="validation")
-        axes.set_ylabel("PSNR (dB)")
-    else:
-        plot_curve(axes, rows, "train/loss", linewidth=0.8, label="training")
-        plot_curve(axes, rows, "val/loss", marker="o", label="validation, averaged weights")
-        axes.set_ylabel("nats a token")
-    axes.set_xlabel("step")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path)
+    return as_image(figure)
