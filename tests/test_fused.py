@@ -15,7 +15,7 @@ from zoo import ZOO, random_network, subject
 from armodels import UserError, models
 from armodels.conformance.subject import random_condition, randomise
 from armodels.core.domain import Domain
-from armodels.kernels.cpu import gated, threads, transformer, wavenet
+from armodels.kernels.cpu import team, threads, transformer, wavenet
 from armodels.models.wavenet import WaveNet
 from armodels.sampling import loop
 from armodels.sampling.choice import choose_engine
@@ -78,8 +78,8 @@ def check_any_request(data, name, options, domain):
     precision, work = data.draw(st.sampled_from([32, 16, 8])), data.draw(st.sampled_from([1, 1e6, 1e12]))
     with (
         mock.patch.object(threads, "available", return_value=data.draw(st.integers(1, 3))),
-        mock.patch.multiple(transformer, SHARE_WORK=1, CALL_WORK=work),
-        mock.patch.multiple(gated, SHARE_WORK=1),
+        mock.patch.multiple(transformer, CALL_WORK=work),
+        mock.patch.multiple(team, SHARE_WORK=1),
         mock.patch.multiple(wavenet, CALL_WORK=work),
     ):
         job = Job(network, prompts, length, random_condition(domain, rows, length), controls, precision)
@@ -137,7 +137,7 @@ def test_a_row_is_the_same_to_the_last_bit_in_any_batch_on_any_threads(name, mon
     alone = Job(job.network, job.prompts[:1], job.length, job.condition.map(lambda part: part[:1]), Controls(), 16)
     tokens, record = run(alone)
     monkeypatch.setattr(threads, "available", lambda: 3)
-    monkeypatch.setattr(transformer, "SHARE_WORK", 1)
+    monkeypatch.setattr(team, "SHARE_WORK", 1)
     together = run(job)
     assert together[0][:1].equal(tokens)
     if name != "vocoder":  # whose spectrogram goes through PyTorch's products
@@ -147,7 +147,7 @@ def test_a_row_is_the_same_to_the_last_bit_in_any_batch_on_any_threads(name, mon
 @pytest.mark.parametrize("name", ["wavenet", "pixelcnn"])
 def test_a_team_shares_one_stream(name, monkeypatch):
     monkeypatch.setattr(threads, "available", lambda: 3)
-    monkeypatch.setattr(gated, "SHARE_WORK", 1)
+    monkeypatch.setattr(team, "SHARE_WORK", 1)
     domain = Domain(256, "mu_law") if name == "wavenet" else Domain(256, "pixels", (6, 40, 3))
     network = randomise(models.build(name, {"layers": 8, "width": 40, "skip_width": 150}, domain)).eval()
     with mock.patch.object(threads, "pool", wraps=threads.pool) as pool:
@@ -157,7 +157,7 @@ def test_a_team_shares_one_stream(name, monkeypatch):
 
 def test_a_team_finishes_without_members_that_never_come(monkeypatch):
     monkeypatch.setattr(threads, "available", lambda: 4)
-    monkeypatch.setattr(transformer, "SHARE_WORK", 1)
+    monkeypatch.setattr(team, "SHARE_WORK", 1)
     monkeypatch.setattr(threads, "pool", pool := mock.Mock())
     assert_matches(job_for(random_network("grouped_query"), rows=5))
     assert pool().submit.called

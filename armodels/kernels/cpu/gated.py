@@ -11,12 +11,11 @@ from armodels.kernels.cpu.compiler import inlined, kernel
 from armodels.kernels.cpu.draw import Chunk, draw
 from armodels.kernels.cpu.maths import ONE, add, copy, f32, gate, relu
 from armodels.kernels.cpu.matrix import ADD, SET, Affine, Matrices, aligned, array, multiply, pack, padded
-from armodels.kernels.cpu.team import DONE, claim, finish, multiply_share, together
+from armodels.kernels.cpu.team import DONE, claim, finish, multiply_share, team_size, together
 from armodels.kernels.cpu.tile import PANEL
 from armodels.models.gated import GatedStack
 
 BATCHED_TAPS = 8
-SHARE_WORK = 1 << 17  # multiplications in the skip product that are worth another thread
 STACK, SKIP, HEAD = range(3)  # a step's stages
 
 
@@ -216,5 +215,5 @@ def run(
     weights: Weights, state: State, biases: Biases, chunk: Chunk, steps: range, position: int, threads: int
 ) -> None:
     _, depth, panels = weights.matrices.table[3 * len(state.inner) - 1]
-    members = max(1, min(threads, panels, depth * panels * PANEL // SHARE_WORK))
+    members = team_size(threads, panels, depth * panels * PANEL)
     together(sample, (weights, state, biases, chunk, steps.start, steps.stop, position), members)

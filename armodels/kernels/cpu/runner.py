@@ -18,7 +18,7 @@ class Runner(ABC):
     """The state of a group of rows, and the calls that move them on. Guidance has already doubled the rows."""
 
     shares_rows: ClassVar[bool] = False
-    """True if threads always work on one group together. Otherwise each takes groups of its own, while there are any."""
+    """True if threads always share one group. Otherwise they do so only when there are fewer groups than threads."""
 
     @abstractmethod
     def __init__(

@@ -19,8 +19,14 @@ from armodels.kernels.cpu.compiler import inlined, routine
 from armodels.kernels.cpu.matrix import Matrices, address, aligned, multiply_part
 
 DONE = -1
+SHARE_WORK = 1 << 16  # multiplications that take longer than handing them over
 PATIENCE = 2000  # looks at an unfinished share before offering the core to whoever holds it
 YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
+
+
+def team_size(threads: int, parts: int, work: int) -> int:
+    """How many members pay, for stages of `work` multiplications that can be cut into `parts`."""
+    return max(1, min(threads, parts, work // SHARE_WORK))
 
 
 def together(kernel: Callable[..., None], arguments: tuple[Any, ...], members: int) -> None:

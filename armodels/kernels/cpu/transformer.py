@@ -11,13 +11,12 @@ from armodels.kernels.cpu.attention import Heads, new_memory
 from armodels.kernels.cpu.draw import Chunk
 from armodels.kernels.cpu.matrix import Affine, aligned, array, pack, padded
 from armodels.kernels.cpu.runner import CALL_WORK, Runner
-from armodels.kernels.cpu.team import together
+from armodels.kernels.cpu.team import team_size, together
 from armodels.kernels.cpu.threads import Calls
 from armodels.kernels.cpu.tile import PANEL, TILE_ROWS
 from armodels.models.transformer import Transformer
 
 MOST_ITEMS = 16 * TILE_ROWS  # places that go through the weights at once, and still stay in the cache
-SHARE_WORK = 1 << 16  # multiplications in a block that are worth another thread
 
 
 def stacked(norms: list[nn.Module], name: str) -> np.ndarray:
@@ -51,8 +50,7 @@ class TransformerRunner(Runner):
         longest_read = max(self.held, self.overlap if length >= self.context else 0)
         self.block = max(1, min(self.group_size(weights) // rows, longest_read))
         self.steps = max(1, int(CALL_WORK / (work(weights) * max(rows, TILE_ROWS))))
-        worthwhile = min(work(weights) * rows // (config.layers * SHARE_WORK), rows * padded(config.width) // PANEL)
-        shares = max(1, min(threads, worthwhile))
+        shares = team_size(threads, rows * padded(config.width) // PANEL, rows * work(weights) // config.layers)
         slots, items, heads = min(self.context, length + 1), rows * self.block, weights.heads
         self.state = blocks.State(
             inputs=np.zeros((rows, slots + 1), np.int64),
