@@ -23,10 +23,13 @@ def shift_tokens(tokens: Tensor, first: Tensor) -> Tensor:
     return torch.cat([first[:, None], tokens[:, :-1]], dim=1)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0, place: Tensor | None = None
+) -> Tensor:
     """Fused attention in which each query sees the keys up to its own. The queries are the last of the keys.
 
-    Shapes are (batch, heads, positions, head width); keys and values may have fewer heads.
+    Shapes are (batch, heads, positions, head width); keys and values may have fewer heads. With `place`, there is
+    one query, which stands there among the keys.
 
         x . . .
         x x . .
@@ -37,9 +40,11 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float =
     if query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16 and queries == keys <= SHORT:
         return _short_attention(query, key, value, dropout)
     mask = None
-    if 1 < queries < keys:  # is_causal would align the triangle with the first key, not the last
+    if place is not None:
+        mask = torch.arange(keys, device=query.device)[None] <= place
+    elif 1 < queries < keys:  # is_causal would align the triangle with the first key, not the last
         mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-    causal, grouped = bool(queries == keys), bool(query.shape[1] != key.shape[1])
+    causal, grouped = mask is None and bool(queries == keys), bool(query.shape[1] != key.shape[1])
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal, enable_gqa=grouped)
 
 

@@ -18,14 +18,38 @@ from armodels.core.options import Options
 # Distribution parameters made at once when scoring: what fits a CPU's cache for a small head, or memory for a large.
 CACHE_BLOCK, MEMORY_BLOCK = 1 << 19, 1 << 26
 
+Position = int | Tensor
+"""A tensor, of no axes and on the network's device, only in a step that will be replayed as a CUDA graph."""
+
+
+def take(x: Tensor, start: Position, count: int = 1, dim: int = 1) -> Tensor:
+    """`count` places of `x` from `start`. Plain indexing would wait for a position that is on the device."""
+    if not isinstance(start, Tensor):
+        return x.narrow(dim, start, count)
+    return x.index_select(dim, _places(start, count))
+
+
+def put(x: Tensor, start: Position, values: Tensor, dim: int = 1) -> None:
+    """Write `values` over the places of `x` from `start`."""
+    if not isinstance(start, Tensor):
+        x.narrow(dim, start, values.shape[dim]).copy_(values)
+    else:
+        x.index_copy_(dim, _places(start, values.shape[dim]), values.to(x.dtype))
+
+
+def _places(start: Tensor, count: int) -> Tensor:
+    return start.view(1) if count == 1 else start + torch.arange(count, device=start.device)
+
 
 @dataclass(kw_only=True)
 class Cache:
     """Preallocated sampling state, owned by the caller. Each network adds its tensors in a subclass."""
 
     condition: Condition
-    position: int = 0
+    position: Position = 0
     """Tokens consumed so far."""
+    phase: int = 0
+    """`Network.phase` of the position, while that is a tensor."""
 
     def tensors(self) -> Iterator[Tensor]:
         for field in fields(self):
@@ -91,6 +115,13 @@ class Network(nn.Module):
     def step(self, token: Tensor, cache: Any) -> Distribution:
         """Consume one `token` (batch,). Gives the next token's distribution."""
         raise NotImplementedError
+
+    def phase(self, position: int) -> int | None:
+        """Which kind of step is taken from `position`. On a GPU, each kind is one graph. None is never replayed.
+
+        A step can be replayed if it updates its cache in place, and never reads a tensor's value in Python.
+        """
+        return 0
 
     @property
     def has_cache(self) -> bool:

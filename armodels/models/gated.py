@@ -19,6 +19,7 @@ from armodels.core.domain import Domain
 from armodels.core.errors import UserError
 from armodels.core.heads import HeadKind, ValueHead
 from armodels.core.masks import dilated_taps
+from armodels.core.network import Position, put, take
 from armodels.core.options import Options
 
 MAX_CATEGORIES = 4096
@@ -66,7 +67,7 @@ class GatedStack(nn.Module):
         return self.offsets[-1]
 
     def forward(
-        self, x: Tensor, biases: Iterable[Tensor] | None = None, ring: Tensor | None = None, position: int = 0
+        self, x: Tensor, biases: Iterable[Tensor] | None = None, ring: Tensor | None = None, position: Position = 0
     ) -> Tensor:
         """(batch, time, width) -> (batch, time, skip_width). `biases` has one tensor a layer, added to its gates.
 
@@ -95,13 +96,15 @@ class GatedStack(nn.Module):
         return ring[:, self.offsets[layer] : self.offsets[layer + 1]]
 
 
-def exchange(ring: Tensor, x: Tensor, position: int) -> Tensor:
+def exchange(ring: Tensor, x: Tensor, position: Position) -> Tensor:
     """Store `x` (batch, time, ...), which starts at `position`, in `ring` (batch, delay, ...). Gives x, delayed."""
     delay, time = ring.shape[1], x.shape[1]
     if time == 1:
-        past = ring[:, position % delay, None].clone()
-        ring[:, position % delay] = x[:, 0]
+        slot = position % delay
+        past = take(ring, slot).clone()
+        put(ring, slot, x)
         return past
+    assert not isinstance(position, Tensor)
     joined = torch.cat([ring.roll(-position, dims=1), x], dim=1)
     ring.copy_(joined[:, time:].roll(position + time, dims=1))
     return joined[:, :time]

@@ -20,8 +20,10 @@ from armodels.core.condition import UNCONDITIONAL, Condition, LabelEmbedding
 from armodels.core.distributions import Distribution
 from armodels.core.domain import Domain
 from armodels.core.masks import convolve_rows, shift
-from armodels.core.network import Cache, Network
+from armodels.core.network import Cache, Network, Position, put, take
 from armodels.models.gated import GatedConfig, GatedStack, exchange, gate
+
+NEW_ROW = -1  # the phase of a step that finishes a row
 
 
 class PixelCNNConfig(GatedConfig):
@@ -88,7 +90,7 @@ class PixelCNN(Network):
         """The horizontal stack's input for the places just right of `pixels` (..., channels)."""
         return self.embed_left(self.levels[pixels].flatten(-2))
 
-    def _vertical(self, v: Tensor, condition: Condition, ring: Tensor | None = None, row: int = 0) -> list[Tensor]:
+    def _vertical(self, v: Tensor, condition: Condition, ring: Tensor | None = None, row: Position = 0) -> list[Tensor]:
         """For each layer, the (batch, rows, columns, 2 x width) bias on the horizontal gates.
 
         With `ring`, `v` is the one row number `row`, and the rows above it come from the ring.
@@ -131,25 +133,31 @@ class PixelCNN(Network):
             features=zeros(batch, config.skip_width),
         )
 
-    def begin_row(self, cache: PixelCNNCache, row: int) -> None:
+    def begin_row(self, cache: PixelCNNCache, row: Position) -> None:
         """Run the vertical stack for `row`, from the finished row in `cache.row`."""
         v = self._from_above(cache.row[:, None])
-        biases = self._vertical(v if row else torch.zeros_like(v), cache.condition, cache.above, row)
+        biases = self._vertical(v * (row > 0), cache.condition, cache.above, row)
         cache.biases.copy_(rearrange(biases, "l b 1 w c -> b w l c"))
         cache.ring.zero_()
 
+    def phase(self, position: int) -> int:
+        """The channel that the step predicts, or NEW_ROW."""
+        along = (position + 1) % (self.columns * self.channels)
+        return along % self.channels if along else NEW_ROW
+
     def _predict(self, cache: PixelCNNCache) -> Distribution:
-        pixel, channel = divmod(cache.position, self.channels)
-        row, column = divmod(pixel, self.columns)
-        if channel == 0:
-            if column == 0:
-                self.begin_row(cache, row)
-            left = self._from_left(cache.row[:, column - 1, None])
-            biases = cache.biases[:, column, None].unbind(2)
+        phase = cache.phase if isinstance(cache.position, Tensor) else self.phase(cache.position - 1)
+        pixel = cache.position // self.channels
+        column = pixel % self.columns
+        if phase == NEW_ROW:
+            self.begin_row(cache, pixel // self.columns)
+        if phase in (NEW_ROW, 0):
+            left = self._from_left(take(cache.row, (column - 1) % self.columns))
+            biases = take(cache.biases, column).unbind(2)
             cache.features.copy_(
-                self.stack(left if column else torch.zeros_like(left), biases, cache.ring, column)[:, 0]
+                self.stack(torch.zeros_like(left) if phase == NEW_ROW else left, biases, cache.ring, column)[:, 0]
             )
-        return self.head.next(cache.features, cache.row[:, column, :channel])
+        return self.head.next(cache.features, take(cache.row, column)[:, 0, : max(phase, 0)])
 
     def prefill(self, tokens: Tensor, cache: PixelCNNCache) -> Distribution:
         row_length = self.columns * self.channels
@@ -163,7 +171,7 @@ class PixelCNN(Network):
         return distribution
 
     def step(self, token: Tensor, cache: PixelCNNCache) -> Distribution:
-        cache.row.view(len(token), -1)[:, cache.position % (self.columns * self.channels)] = token
+        put(cache.row.view(len(token), -1), cache.position % (self.columns * self.channels), token[:, None])
         cache.position += 1
         return self._predict(cache)
 

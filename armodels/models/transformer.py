@@ -25,10 +25,12 @@ from armodels.core.condition import UNCONDITIONAL, Condition, LabelEmbedding
 from armodels.core.domain import Domain
 from armodels.core.heads import LinearHead
 from armodels.core.masks import causal_attention
-from armodels.core.network import Cache, SequenceNetwork
+from armodels.core.network import Cache, Position, SequenceNetwork, put, take
 from armodels.core.options import Options
 from armodels.core.windows import cut, window_start
 from armodels.models.rotary import RopeScaling, rotate, rotations
+
+SLOT_STEP = 64  # caches come in few sizes, so that requests of like length share a CUDA graph
 
 
 class TransformerConfig(Options):
@@ -109,18 +111,20 @@ class Attention(nn.Module):
         self.key_norm = nn.RMSNorm(size, config.norm_eps) if config.qk_norm else None
         self.output = zeroed(nn.Linear(config.heads * size, config.width, config.attention_bias))
 
-    def forward(self, x: Tensor, rotation: Tensor | None, stored: Tensor | None) -> Tensor:
-        """`stored` is this layer's keys and values up to the last of `x`, whose own are written here."""
+    def forward(self, x: Tensor, rotation: Tensor | None, stored: Tensor | None, start: Position = 0) -> Tensor:
+        """`stored` is this layer's keys and values. Those of `x` are written to it, from slot `start`."""
         query, key, value = self.query_key_value(x).unflatten(-1, (sum(self.splits), -1)).split(self.splits, dim=2)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query.to(x.dtype)), self.key_norm(key.to(x.dtype))
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
         query, key, value = (part.to(value.dtype).transpose(1, 2) for part in (query, key, value))
+        place = start if isinstance(start, Tensor) else None  # a graph's shapes are fixed, so it masks unused slots
         if stored is not None:
-            stored[0, :, :, -x.shape[1] :], stored[1, :, :, -x.shape[1] :] = key, value
-            key, value = stored
-        mixed = causal_attention(query, key, value, self.dropout if self.training else 0.0)
+            put(stored[0], start, key, dim=2)
+            put(stored[1], start, value, dim=2)
+            key, value = stored if place is not None else stored[:, :, :, : start + x.shape[1]]
+        mixed = causal_attention(query, key, value, self.dropout if self.training else 0.0, place)
         return self.output(rearrange(mixed, "b h t d -> b t (h d)"))
 
 
@@ -148,8 +152,8 @@ class Block(nn.Module):
         self.feed_forward = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, rotation: Tensor | None, stored: Tensor | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), rotation, stored))
+    def forward(self, x: Tensor, rotation: Tensor | None, stored: Tensor | None, start: Position = 0) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), rotation, stored, start))
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
@@ -179,18 +183,19 @@ class Transformer(SequenceNetwork):
             turns = rotations(self.context, config.head_size, config.rope_theta, config.rope_scaling, columns)
         self.register_buffer("rotations", turns, persistent=False)
 
-    def _window(self, inputs: Tensor, condition: Condition, stored: Tensor | None = None, start: int = 0) -> Tensor:
+    def _window(
+        self, inputs: Tensor, condition: Condition, stored: Tensor | None = None, start: Position = 0
+    ) -> Tensor:
         """Features of `inputs`, which stand from place `start` of one window."""
-        stop = start + inputs.shape[1]
         x = self.embedding(inputs)
         if self.positions is not None:
-            x = x + self.positions.weight[start:stop]
+            x = x + take(self.positions.weight, start, inputs.shape[1], dim=0)
         if self.labels is not None:
             x = x + self.labels.of(condition, len(inputs))[:, None]
         x = self.dropout(x)
-        rotation = None if self.rotations is None else self.rotations[:, start:stop]
+        rotation = None if self.rotations is None else take(self.rotations, start, inputs.shape[1])
         for layer, block in enumerate(self.blocks):
-            x = block(x, rotation, None if stored is None else stored[layer, :, :, :, :stop])
+            x = block(x, rotation, None if stored is None else stored[layer], start)
         return self.norm(x)
 
     def read(self, inputs: Tensor, condition: Condition) -> Tensor:
@@ -202,24 +207,37 @@ class Transformer(SequenceNetwork):
         ]
         return torch.cat(parts, dim=1)
 
+    def slots(self, length: int) -> int:
+        """The places that a cache needs for rows of `length` tokens."""
+        return min(self.context, (length // SLOT_STEP + 1) * SLOT_STEP)
+
     def new_cache(self, batch: int, length: int, condition: Condition = UNCONDITIONAL) -> TransformerCache:
-        config, slots = self.config, min(self.context, length + 1)
+        config, slots = self.config, self.slots(length)
         shape = (config.layers, 2, batch, config.key_heads, slots, config.head_size)
         return TransformerCache(
             condition=condition,
-            keys_values=torch.empty(shape, dtype=self.dtype, device=self.device),
+            keys_values=torch.zeros(shape, dtype=self.dtype, device=self.device),
             inputs=torch.zeros(batch, slots, dtype=torch.long, device=self.device),
         )
 
     def read_next(self, inputs: Tensor, cache: TransformerCache) -> Tensor:
-        old_start = window_start(cache.position - 1, *self.windows())
-        new_start = window_start(cache.position + inputs.shape[1] - 1, *self.windows())
-        filled = cache.position - old_start
-        if new_start != old_start:
-            inputs = torch.cat([cache.inputs[:, :filled], inputs], dim=1)[:, new_start - old_start :]
-            filled = 0
-        cache.inputs[:, filled : filled + inputs.shape[1]] = inputs
+        position, (context, overlap) = cache.position, self.windows()
+        filled: Position
+        if isinstance(position, Tensor):  # `phase` keeps such a step from sliding the window
+            filled = torch.minimum(position, overlap + (position - overlap) % (context - overlap))
+        else:
+            old_start = window_start(position - 1, context, overlap)
+            new_start = window_start(position + inputs.shape[1] - 1, context, overlap)
+            filled = position - old_start
+            if new_start != old_start:
+                inputs = torch.cat([cache.inputs[:, :filled], inputs], dim=1)[:, new_start - old_start :]
+                filled = 0
+        put(cache.inputs, filled, inputs)
         return self._window(inputs, cache.condition, cache.keys_values, filled)[:, -1]
+
+    def phase(self, position: int) -> int | None:
+        slides = window_start(position, *self.windows()) != window_start(position - 1, *self.windows())
+        return None if slides else 0
 
     @property
     def receptive_field(self) -> int:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from armodels.core.condition import UNCONDITIONAL, Condition, LabelEmbedding
 from armodels.core.domain import Domain
 from armodels.core.errors import UserError
-from armodels.core.network import Cache, SequenceNetwork
+from armodels.core.network import Cache, Position, SequenceNetwork, take
 from armodels.models.gated import GatedConfig, GatedStack
 
 MU = 255
@@ -62,7 +62,7 @@ class WaveNet(SequenceNetwork):
         self.stack = GatedStack(config, [2 ** (layer % config.cycle) for layer in range(config.layers)])
         self.head = config.make_head(domain)
 
-    def frame_biases(self, condition: Condition, batch: int, start: int, stop: int) -> Tensor | None:
+    def frame_biases(self, condition: Condition, batch: int, start: Position, stop: Position) -> Tensor | None:
         """(batch, frames, layers, 2 x width): the gates' conditioning at the frames around tokens `start` to `stop`.
 
         The first is the frame at or before `start`. With no spectrogram there is one frame, for all time.
@@ -72,25 +72,28 @@ class WaveNet(SequenceNetwork):
             if condition.frames is None:
                 raise UserError("This model is a vocoder, so it needs a spectrogram: pass mel=CLIP.")
             hop = self.domain.hop
-            index = torch.arange(start // hop, (stop - 1) // hop + 2, device=condition.frames.device)
+            known = isinstance(start, int) and isinstance(stop, int)  # or else this is a step, of one token
+            count = int((stop - 1) // hop + 2 - start // hop) if known else 2
+            index = start // hop + torch.arange(count, device=condition.frames.device)
             frames = condition.frames[:, index.clamp(max=condition.frames.shape[1] - 1)].to(self.dtype)
             spectral = self.frames((frames + 5) / 2.5)  # log-mel values of speech lie around -5
             bias = spectral if bias is None else spectral + bias
         return None if bias is None else bias.unflatten(-1, (self.config.layers, -1))
 
-    def _upsampled(self, biases: Tensor, start: int, time: int) -> Iterator[Tensor]:
+    def _upsampled(self, biases: Tensor, start: Position, time: int) -> Iterator[Tensor]:
         hop = self.domain.hop
+        offset = start % hop
         share = (torch.arange(hop, device=biases.device, dtype=self.dtype) / hop).to(biases.dtype)[:, None]
         for bias in biases.unbind(2):
             if self.frames is None:
                 yield bias
             elif time == 1:
-                yield torch.lerp(bias[:, :1], bias[:, 1:], start % hop / hop)
+                yield torch.lerp(bias[:, :1], bias[:, 1:], take(share, offset, dim=0))
             else:
                 between = torch.addcmul(bias[:, :-1, None], bias.diff(dim=1)[:, :, None], share)
-                yield between.flatten(1, 2)[:, start % hop : start % hop + time]
+                yield between.flatten(1, 2)[:, offset : offset + time]
 
-    def _trunk(self, inputs: Tensor, condition: Condition, ring: Tensor | None, start: int) -> Tensor:
+    def _trunk(self, inputs: Tensor, condition: Condition, ring: Tensor | None, start: Position) -> Tensor:
         batch, time = inputs.shape
         biases = self.frame_biases(condition, batch, start, start + time)
         x = self.embedding(self.levels[inputs])

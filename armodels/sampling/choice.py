@@ -6,9 +6,12 @@ from armodels.core.errors import UserError
 from armodels.core.network import Network
 from armodels.sampling.engine import CachedEngine, Engine, NaiveEngine
 from armodels.sampling.fused import FusedEngine
+from armodels.sampling.fused_gpu import FusedGpuEngine
+from armodels.sampling.graph import GraphEngine
 
 EngineName = Literal["auto", "fused", "cached", "naive"]
-ENGINES: tuple[type[Engine], ...] = (FusedEngine, CachedEngine, NaiveEngine)  # fastest first
+# Fastest first. Engines of one name differ in their device.
+ENGINES: tuple[type[Engine], ...] = (FusedEngine, FusedGpuEngine, GraphEngine, CachedEngine, NaiveEngine)
 
 
 def engines_for(network: Network) -> list[type[Engine]]:
@@ -20,5 +23,5 @@ def choose_engine(name: EngineName, network: Network) -> type[Engine]:
     for engine in engines_for(network):
         if name in ("auto", engine.name):
             return engine
-    reasons = [engine.refusal(network) for engine in ENGINES if engine.name == name]
+    reasons = dict.fromkeys(engine.refusal(network) for engine in ENGINES if engine.name == name)
     raise UserError(f"engine={name} can't sample this model: {'; '.join(filter(None, reasons))}. Use engine=auto.")

@@ -50,6 +50,11 @@ class Controls(Options):
     def penalised(self) -> bool:
         return bool(self._changed(PENALTIES))
 
+    @property
+    def in_use(self) -> tuple[tuple[str, float], ...]:
+        """The controls that aren't at their defaults, with their values."""
+        return tuple((name, getattr(self, name)) for name in self._changed(list(Controls.model_fields)))
+
     def check_applies_to(self, head: Head) -> None:
         if head.family is not Categorical and (names := self._changed(FILTERS + PENALTIES)):
             raise UserError(f"{names[0]} acts on logits, and this model has a mixture head. Use temperature instead.")
@@ -87,7 +92,7 @@ def penalise(logits: Tensor, controls: Controls, tally: Tally) -> Tensor:
     return logits - controls.frequency_penalty * tally.drawn - controls.presence_penalty * (tally.drawn > 0)
 
 
-def truncate(logits: Tensor, controls: Controls) -> Tensor:
+def truncate(logits: Tensor, controls: Controls, shortlist: int = SHORTLIST) -> Tensor:
     """Apply the temperature and the filters. Each filter is a threshold, so tied tokens stand or fall together."""
     vocab = logits.shape[-1]
     logits = (logits - logits.amax(-1, keepdim=True)) / max(controls.temperature, 1e-30)
@@ -95,7 +100,7 @@ def truncate(logits: Tensor, controls: Controls) -> Tensor:
         logits = logits.masked_fill(logits < logits.topk(controls.top_k).values[:, -1:], -math.inf)
     if controls.top_p < 1:
         total = logits.logsumexp(-1, keepdim=True)
-        for size in (min(SHORTLIST, vocab), vocab):
+        for size in (min(shortlist, vocab), vocab):
             best = logits.topk(size).values
             short = ((best - total).exp().cumsum(-1) < controls.top_p).sum(-1, keepdim=True)
             if size == vocab or short.max() < size:
@@ -106,10 +111,12 @@ def truncate(logits: Tensor, controls: Controls) -> Tensor:
     return logits
 
 
-def choose(distribution: Distribution, noise: Tensor, controls: Controls, tally: Tally | None) -> Tensor:
-    """One token a row. `distribution` has had its guidance."""
+def choose(
+    distribution: Distribution, noise: Tensor, controls: Controls, tally: Tally | None, shortlist: int = SHORTLIST
+) -> Tensor:
+    """One token a row. `distribution` has had its guidance. A `shortlist` below the vocabulary waits for the device."""
     if tally is not None:
         distribution = distribution.with_params(penalise(distribution.params, controls, tally))
     if isinstance(distribution, Categorical) and controls.temperature > 0:
-        return distribution.with_params(truncate(distribution.params, controls)).draw(noise)
+        return distribution.with_params(truncate(distribution.params, controls, shortlist)).draw(noise)
     return distribution.draw(noise, controls.temperature)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from armodels.core.condition import Condition
 from armodels.core.distributions import Distribution
 from armodels.core.network import Network
-from armodels.sampling.controls import Controls, Tally, choose, guide
+from armodels.sampling.controls import SHORTLIST, Controls, Tally, choose, guide
+from armodels.sampling.device import sampling_on
 
 FREE = -1  # in `forced`: this token is drawn
 
@@ -41,6 +43,9 @@ class Job:
         start = self.start
         prefix = torch.stack([prompt[:start] for prompt in self.prompts]).to(self.network.device)
         return (prefix.repeat(2, 1), self.condition.guided()) if self.controls.guided else (prefix, self.condition)
+
+    def on_device(self) -> AbstractContextManager[None]:
+        return sampling_on(self.network.device, len(self.prompts), self.length)
 
     def new_tally(self) -> Tally | None:
         if not self.controls.penalised:
@@ -71,31 +76,37 @@ class Engine(ABC):
 class TorchEngine(Engine):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.prefix, self.condition = job.network_inputs()
-        self.tally = job.new_tally()
+        with job.on_device():
+            self.prefix, self.condition = job.network_inputs()
+            self.tally = job.new_tally()
         self.last: Tensor | None = None  # drawn, and not yet shown to the network
 
     @abstractmethod
     def predict(self, token: Tensor | None) -> Distribution:
         """The next distribution: after `token`, or at first after the prefix."""
 
-    @torch.inference_mode()
+    def settle(
+        self, distribution: Distribution, noise: Tensor, forced: Tensor, shortlist: int = SHORTLIST
+    ) -> tuple[Tensor, Tensor]:
+        """One step's token for each of the network's rows, and the parameters that it was drawn from."""
+        controls, free = self.job.controls, forced == FREE
+        if controls.guided:
+            distribution = guide(distribution, controls.guidance)
+        token = torch.where(free, choose(distribution, noise, controls, self.tally, shortlist), forced)
+        if self.tally is not None:
+            self.tally.add(token, free)
+        return token.repeat(2) if controls.guided else token, distribution.params
+
     def advance(self, noise: Tensor, forced: Tensor, record: Tensor | None = None) -> Tensor:
-        controls, device = self.job.controls, self.job.network.device
-        noise, tokens = noise.to(device), forced.to(device, copy=True)
-        for step in range(tokens.shape[1]):
-            distribution = self.predict(self.last)
-            if controls.guided:
-                distribution = guide(distribution, controls.guidance)
-            if record is not None:
-                record[:, step] = distribution.params
-            free = tokens[:, step] == FREE
-            token = torch.where(free, choose(distribution, noise[:, step], controls, self.tally), tokens[:, step])
-            if self.tally is not None:
-                self.tally.add(token, free)
-            tokens[:, step] = token
-            self.last = token.repeat(2) if controls.guided else token
-        return tokens.cpu()
+        with self.job.on_device():
+            device = self.job.network.device
+            noise, tokens = noise.to(device), forced.to(device, copy=True)
+            for step in range(tokens.shape[1]):
+                self.last, params = self.settle(self.predict(self.last), noise[:, step], tokens[:, step])
+                tokens[:, step] = self.last[: len(tokens)]
+                if record is not None:
+                    record[:, step] = params
+            return tokens.cpu()
 
 
 class NaiveEngine(TorchEngine):

@@ -31,7 +31,9 @@ class Feed:
             self.tokens[:steps].copy_(forced[:, part].T)
             self.noise[:steps].copy_(noise[:, part].transpose(0, 1))
             self.step.zero_()
-            recorded = None if record is None else self.noise.new_empty(steps, rows, record.shape[2], dtype=record.dtype)
+            recorded = (
+                None if record is None else self.noise.new_empty(steps, rows, record.shape[2], dtype=record.dtype)
+            )
             run(steps, recorded)
             tokens[:, part] = self.tokens[:steps].cpu().T
             if record is not None and recorded is not None:
