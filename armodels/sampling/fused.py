@@ -114,7 +114,9 @@ class FusedEngine(Engine):
         for first, last in pairwise(rows * group // count for group in range(count + 1)):
             chosen = twins[:, first:last].flatten()
             theirs = condition.map(lambda part, chosen=chosen: part[chosen])  # type: ignore[misc]
-            self.groups.append((slice(first, last), runner(network, weights, prefix[chosen], theirs, job.length, team)))
+            self.groups.append(
+                (slice(first, last), runner(network, weights, prefix[chosen].long(), theirs, job.length, team))
+            )
 
     def advance(self, noise: Tensor, forced: Tensor, record: Tensor | None = None) -> Tensor:
         from armodels.kernels.cpu import threads

@@ -102,7 +102,7 @@ def run_block(weights: Weights, state: State, layer: int, stage: int, share: int
             qkv = state.qkv[start : start + count]
             remember(heads, state.memory, layer, group, share, qkv, place)
             attend(heads, state.memory, layer, group, share, qkv, place, state.mixed[start:])
-    elif stage == OUTPUT or stage == DOWN:  # noqa: SIM109 (Numba compiles `in` slowly)
+    elif stage in (OUTPUT, DOWN):
         multiply_share(
             weights.matrices,
             matrix,

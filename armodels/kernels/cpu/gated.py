@@ -215,5 +215,6 @@ def run(
     weights: Weights, state: State, biases: Biases, chunk: Chunk, steps: range, position: int, threads: int
 ) -> None:
     _, depth, panels = weights.matrices.table[3 * len(state.inner) - 1]
-    members = team_size(threads, panels, depth * panels * PANEL)
+    # Half of the gain is lost to moving the gates' inputs and outputs between cores.
+    members = team_size(threads, panels, depth * panels * PANEL // 2)
     together(sample, (weights, state, biases, chunk, steps.start, steps.stop, position), members)

@@ -6,6 +6,7 @@ helper that is asleep is not waited for. When it wakes, it finds those stages do
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def together(kernel: Callable[..., None], arguments: tuple[Any, ...], members: i
     """Run `kernel(*arguments, board, member)` on this thread, as member 0, and on any of the others that turn up."""
     # For each share, on cache lines of its own: 2 x stage - 1 once it is claimed, and 2 x stage once it is finished.
     board = aligned(members, 16, dtype=np.int64)
-    helpers = [threads.pool().submit(kernel, *arguments, board, member) for member in range(1, members)]
+    helpers = [threads.submit(partial(kernel, *arguments, board, member)) for member in range(1, members)]
     try:
         kernel(*arguments, board, 0)
     finally:

@@ -29,6 +29,11 @@ def work(weights: blocks.Weights) -> int:
     return int(weights.matrices.table[:, 1] @ weights.matrices.table[:, 2]) * PANEL
 
 
+def items_at_once(each: int) -> int:
+    """How many items of `each` multiplications go into one call, in whole tiles."""
+    return min(MOST_ITEMS, max(1, int(CALL_WORK / (each * TILE_ROWS))) * TILE_ROWS)
+
+
 class TransformerRunner(Runner):
     shares_rows = True
 
@@ -48,7 +53,8 @@ class TransformerRunner(Runner):
         prefix = prefix[:, window_start(prefix.shape[1] - 1, self.context, self.overlap) :]
         self.held, self.read = prefix.shape[1], 0  # inputs in the window, and those of them in the cache
         longest_read = max(self.held, self.overlap if length >= self.context else 0)
-        self.block = max(1, min(self.group_size(weights) // rows, longest_read))
+        attention = 2 * config.layers * config.heads * config.head_size * longest_read
+        self.block = max(1, min(items_at_once(work(weights) + attention) // rows, longest_read))
         self.steps = max(1, int(CALL_WORK / (work(weights) * max(rows, TILE_ROWS))))
         shares = team_size(threads, rows * padded(config.width) // PANEL, rows * work(weights) // config.layers)
         slots, items, heads = min(self.context, length + 1), rows * self.block, weights.heads
@@ -99,7 +105,7 @@ class TransformerRunner(Runner):
 
     @staticmethod
     def group_size(weights: blocks.Weights) -> int:
-        return min(MOST_ITEMS, max(1, int(CALL_WORK / (work(weights) * TILE_ROWS))) * TILE_ROWS)
+        return items_at_once(work(weights))
 
     def calls(self, chunk: Chunk) -> Calls:
         first, inputs = 0, self.state.inputs

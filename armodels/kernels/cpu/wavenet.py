@@ -45,7 +45,9 @@ class WaveNetRunner(Runner):
                     frames = self.network.frame_biases(
                         self.condition, rows, self.position, self.position + last - first
                     )
-                biases = gated.Biases(NO_FRAMES if frames is None else array(frames), self.position // hop * hop, hop)
+                biases = gated.Biases(
+                    NO_FRAMES if frames is None else array(frames.float()), self.position // hop * hop, hop
+                )
                 gated.run(self.weights, self.state, biases, part, range(first, last), self.position, self.threads)
                 self.position += last - first
                 yield
