@@ -146,7 +146,7 @@ def test_a_row_is_the_same_to_the_last_bit_in_any_batch_on_any_threads(name, mon
 
 @pytest.mark.parametrize("name", ["wavenet", "pixelcnn"])
 def test_a_team_shares_one_stream(name, monkeypatch):
-    monkeypatch.setattr(threads, "available", lambda: 3)
+    monkeypatch.setattr(threads, "available", lambda: 2)
     monkeypatch.setattr(team, "SHARE_WORK", 1)
     domain = Domain(256, "mu_law") if name == "wavenet" else Domain(256, "pixels", (6, 40, 3))
     network = randomise(models.build(name, {"layers": 8, "width": 40, "skip_width": 150}, domain)).eval()

@@ -9,7 +9,7 @@ from armodels.kernels.cpu.compiler import inlined, kernel
 from armodels.kernels.cpu.draw import Chunk, draw
 from armodels.kernels.cpu.maths import ONE, ZERO, add, copy, f32, gelu, gelu_tanh, sigmoid, total
 from armodels.kernels.cpu.matrix import ADD, SET, Matrices, multiply_part
-from armodels.kernels.cpu.team import DONE, claim, finish, multiply_share, portion
+from armodels.kernels.cpu.team import DONE, claim, finish, portion
 from armodels.kernels.cpu.tile import PANEL
 
 ACTIVATIONS = ("swiglu", "gelu", "gelu_tanh")
@@ -67,6 +67,14 @@ def apply_norm(weights: Weights, state: State, norm: int, result: np.ndarray) ->
         mean = total(state.x[item][: len(shift)]) / f32(len(shift)) if len(shift) else ZERO
         normalise(state.x[item], mean, weights.heads.eps, weights.gains[norm], result[item])
         add(shift, ONE, result[item][: len(shift)])
+
+
+@inlined
+def multiply_share(
+    matrices: Matrices, index: int, share: int, shares: int, x: np.ndarray, y: np.ndarray, add: int
+) -> None:
+    first, last = portion(matrices.table[index, 2], share, shares)
+    multiply_part(matrices, index, first, last, x, y, add)
 
 
 @inlined

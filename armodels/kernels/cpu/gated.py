@@ -1,5 +1,6 @@
 """The gated stack, its head and the draw, as one loop over time. It serves WaveNet, and each row of PixelCNN."""
 
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,11 @@ from armodels.kernels.cpu.compiler import inlined, kernel
 from armodels.kernels.cpu.draw import Chunk, draw
 from armodels.kernels.cpu.maths import ONE, add, copy, f32, gate, relu
 from armodels.kernels.cpu.matrix import ADD, SET, Affine, Matrices, aligned, array, multiply, pack, padded
-from armodels.kernels.cpu.team import DONE, claim, finish, multiply_share, team_size, together
-from armodels.kernels.cpu.tile import PANEL
+from armodels.kernels.cpu.team import DONE, claim, finish, team_size, together
 from armodels.models.gated import GatedStack
 
 BATCHED_TAPS = 8
-STACK, SKIP, HEAD = range(3)  # a step's stages
+PARTS = 3
 
 
 class Embedding(NamedTuple):
@@ -31,11 +31,13 @@ class Embedding(NamedTuple):
 
 class Weights(NamedTuple):
     matrices: Matrices
-    """Each layer's delayed tap. Then each layer's present tap and residual, the skip in place of the last residual.
-    Then the head's two for each channel."""
+    """Each layer's delayed tap. Then the layers' present taps and residuals in turn. Then the skip's parts, and
+    the head's two for each channel."""
     embedding: Embedding
     offsets: np.ndarray
     """(layers + 1,): where each layer's slots start in the ring."""
+    parts: np.ndarray
+    """The first layer of each part of the stack, and the number of layers."""
     earlier: np.ndarray
     """(channels, channels, skip_width): what a channel's head takes from the value of each channel before it."""
 
@@ -70,13 +72,19 @@ def pack_stack(stack: GatedStack, head: Head, embedding: Embedding, bits: int) -
     assert isinstance(head, ValueHead)
     width, gates = len(embedding.bias), [Affine.of(layer) for layer in stack.gates]
     layers = [layer._replace(inputs=slice(width)) for layer in gates]
-    for layer, following in zip(gates, [*stack.residuals, stack.skip], strict=True):
-        layers += [layer._replace(inputs=slice(width, None), bias=None), Affine.of(following)]
+    for layer, residual in zip_longest(gates, stack.residuals):
+        layers.append(layer._replace(inputs=slice(width, None), bias=None))
+        layers += [] if residual is None else [Affine.of(residual)]
+    skip, parts = Affine.of(stack.skip), sorted({len(gates) * part // PARTS for part in range(PARTS + 1)})
+    for first, last in pairwise(parts):
+        layers.append(skip._replace(inputs=slice(first * width, last * width), bias=None if first else skip.bias))
     layers += [Affine.of(layer) for pair in zip(head.hidden, head.output, strict=True) for layer in pair]
     earlier = torch.zeros(head.channels, head.channels, stack.skip.out_features)
     for channel, linear in enumerate(head.earlier, 1):
         earlier[channel, :channel] = linear.get_parameter("weight").detach().T
-    return Weights(pack(layers, bits), embedding, np.array(stack.offsets, np.int64), array(earlier))
+    return Weights(
+        pack(layers, bits), embedding, np.array(stack.offsets, np.int64), np.array(parts, np.int64), array(earlier)
+    )
 
 
 def row_bytes(stack: GatedStack, width: int) -> int:
@@ -126,16 +134,16 @@ def read_past(weights: Weights, state: State, place: int) -> None:
 
 
 @inlined
-def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> None:
-    """`state.gated` at `place`, from `state.recent`."""
+def run_layers(weights: Weights, state: State, biases: Biases, place: int, part: int) -> None:
+    """One part of `state.gated` at `place`. The first starts from `state.recent`."""
     rows, width, layers = len(state.recent), len(weights.embedding.bias), len(state.inner)
     places, last_frame = state.inner.shape[1] // rows, biases.frames.shape[1] - 1
     frame = min((place - biases.first) // biases.hop, last_frame)
     share = f32((place - biases.first) % biases.hop) / f32(biases.hop)
-    for row in range(rows):
+    for row in range(rows if part == 0 else 0):
         copy(weights.embedding.bias, state.x[row][:width])
         embed(weights.embedding, state.recent[row], state.x[row][:width])
-    for layer in range(layers):
+    for layer in range(weights.parts[part], weights.parts[part + 1]):
         phase, matrix = place % (weights.offsets[layer + 1] - weights.offsets[layer]), layers + 2 * layer
         inners = state.inner[layer][phase % places * rows :]
         multiply(weights.matrices, matrix, state.x, inners, ADD)
@@ -156,7 +164,7 @@ def run_stack(weights: Weights, state: State, biases: Biases, place: int) -> Non
 @inlined
 def settle(weights: Weights, state: State, chunk: Chunk, step: int, channel: int) -> None:
     """One token for each row, from `state.features`."""
-    matrix, rows = 3 * len(state.inner) + 2 * channel, len(state.recent)
+    matrix, rows = len(weights.matrices.table) - 2 * (state.recent.shape[1] - channel), len(state.recent)
     for row in range(rows):
         relu(state.features[row])
     multiply(weights.matrices, matrix, state.features, state.hidden, SET)
@@ -187,34 +195,36 @@ def sample(
 ) -> None:
     """Steps `first` up to `last` of `chunk`. The first is token `position` of the clip, or of the image's row.
 
-    The layers can only run one after another. A team shares the skip product, and its last member reads the next
-    place's delayed taps while the first draws.
+    The layers can only run one after another, so a second thread follows them with the skip product, a part behind:
+
+        first    layers 0 | layers 1 | layers 2 | next delayed taps | head, draw
+        second            | skip 0   | skip 1   | skip 2            |
     """
-    channels, shares, clock = state.recent.shape[1], len(board), 0
-    for step in range(first - 1, last):  # the step before the first only reads the delayed taps
+    channels, parts, clock = state.recent.shape[1], len(weights.parts) - 1, 0
+    if member == 0 and position % channels == 0:
+        read_past(weights, state, position // channels)
+    for step in range(first, last):
         place, channel = divmod(position + step - first, channels)
-        for stage in range(STACK if channel == 0 and step >= first else HEAD, HEAD + 1):
+        for stage in range(parts + 1 if channel == 0 else 0):
             clock += 1
             share = claim(board, member, clock)
             while share != DONE:
-                if stage == STACK and share == 0:
-                    run_stack(weights, state, biases, place)
-                if stage == SKIP:
-                    multiply_share(
-                        weights.matrices, 3 * len(state.inner) - 1, share, shares, state.gated, state.features, SET
-                    )
-                if stage == HEAD and share == 0 and step >= first:
-                    settle(weights, state, chunk, step, channel)
-                if stage == HEAD and share == shares - 1 and channel == channels - 1 and step < last - 1:
+                if share == 0 and stage < parts:
+                    run_layers(weights, state, biases, place, stage)
+                elif share == 0:
                     read_past(weights, state, place + 1)
+                if share == len(board) - 1 and stage > 0:
+                    gated = state.gated[:, weights.parts[stage - 1] * len(weights.embedding.bias) :]
+                    matrix = 3 * len(state.inner) + stage - 2
+                    multiply(weights.matrices, matrix, gated, state.features, ADD if stage > 1 else SET)
                 finish(board, share, clock)
                 share = claim(board, member, clock)
+        if member == 0:
+            settle(weights, state, chunk, step, channel)
 
 
 def run(
     weights: Weights, state: State, biases: Biases, chunk: Chunk, steps: range, position: int, threads: int
 ) -> None:
-    _, depth, panels = weights.matrices.table[3 * len(state.inner) - 1]
-    # Half of the gain is lost to moving the gates' inputs and outputs between cores.
-    members = team_size(threads, panels, depth * panels * PANEL // 2)
+    members = team_size(threads, 2, state.gated.size * state.features.shape[1])
     together(sample, (weights, state, biases, chunk, steps.start, steps.stop, position), members)

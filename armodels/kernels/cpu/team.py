@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from armodels.kernels.cpu import threads
 from armodels.kernels.cpu.compiler import inlined, routine
-from armodels.kernels.cpu.matrix import Matrices, address, aligned, multiply_part
+from armodels.kernels.cpu.matrix import address, aligned
 
 DONE = -1
 SHARE_WORK = 1 << 16  # multiplications that take longer than handing them over
@@ -114,11 +114,3 @@ def finish(board: np.ndarray, share: int, stage: int) -> None:
 def portion(count: int, share: int, shares: int) -> tuple[int, int]:
     """Where a share of `count` things starts and stops."""
     return count * share // shares, count * (share + 1) // shares
-
-
-@inlined
-def multiply_share(
-    matrices: Matrices, index: int, share: int, shares: int, x: np.ndarray, y: np.ndarray, add: int
-) -> None:
-    first, last = portion(matrices.table[index, 2], share, shares)
-    multiply_part(matrices, index, first, last, x, y, add)
