@@ -22,9 +22,9 @@ from PIL import Image
 STARTER = Path(str(files("armodels") / "data"))
 READY = """
 import sys, torch
-from armodels.cli import configs
+from armodels.cli import configs, resolving
 from armodels.training import descent, folder, preparation, world
-settings, here = configs.settings_of(configs.compose(sys.argv[1:]), True), world.World(torch.device("cpu"))
+settings, here = resolving.settings_of(configs.compose(sys.argv[1:]), True), world.World(torch.device("cpu"))
 prepared = preparation.prepare(settings, preparation.find_data(settings), here, None, folder.RunFolder(None))
 descent.make_learner(prepared, settings, here).batches.at(0)
 """

@@ -27,7 +27,7 @@ from armodels.datasets.settings import DataSettings, SourceSettings
 from armodels.datasets.splits import find_splits, hold_out
 from armodels.datasets.tree import find
 from armodels.files.audio import read_audio
-from armodels.files.image import read_image
+from armodels.files.image import read_arrays, read_image
 from armodels.files.text import read_documents
 
 TEXTS = ['one, "two"; three', "naïve\nline two"]
@@ -48,6 +48,7 @@ def text(item):
         ("a.csv", "text,id\r\n" + CSV.format(",") + ",\r\n", TEXTS),
         ("a.csv", '"text";"id"\r\n' + CSV.format(";"), TEXTS),
         ("a.csv", "My corpus,\r\n,\r\n Text ,id\r\n" + CSV.format(","), TEXTS),
+        ("a.csv", 'text\r\nDear Sir,\r\n"a; b"\r\n', ["Dear Sir,", "a; b"]),
         ("a.tsv", "text\tid\r\n" + CSV.format("\t"), TEXTS),
     ],
 )
@@ -64,14 +65,16 @@ def test_text_as_people_save_it(name, contents, expected, encoding, tmp_path, mo
         ("a.txt", "naïve".encode("cp1252"), "data.encoding"),
         ("a.txt", "plain".encode("utf-16-le"), "data.encoding"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2, has no text field 'text'. Its fields are: body"),
-        ("a.csv", b"text\none, two\n", "line 2, has 2 cells"),
+        ("a.csv", b"id,text\n1,one, two\n", "line 2, has 3 cells"),
+        ("a.csv", b"id,type,body\n1,text,Hello\n", "no column 'text'"),
+        ("a.json", b'[\n{"text": "a"}]', "not JSON Lines"),
         ("a.csv", b"body\none\n", "data.text_field"),
     ],
 )
 def test_ambiguous_text_is_refused_with_its_cause(name, raw, cause, tmp_path):
     (tmp_path / name).write_bytes(raw)
     with pytest.raises(UserError, match=cause):
-        [list(blocks) for _, blocks in read_documents(tmp_path / name)]
+        [list(blocks) for _, blocks in read_documents(tmp_path / name, "utf-8")]
 
 
 def test_images_as_people_save_them(tmp_path):
@@ -208,6 +211,44 @@ def test_ready_made_splits_and_clutter(tmp_path):
     splits = find_splits(SourceSettings(path=tmp_path), ["text"]).splits
     found = {name: [(item.label, text(item)) for item in items] for name, items in splits.items()}
     assert found == {"train": [("b", "one")], "validation": [("b", "two")], "test": [("b", "four")]}
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["train.txt", "dev.txt", "test.txt"], {"train": [None], "validation": [None], "test": [None]}),
+        (["zip/data/train/a/1.txt", "zip/data/test/b/2.txt"], {"train": ["a"], "test": ["b"]}),
+        (["bus/1.txt", "train/2.txt"], {"train": ["bus", "train"]}),
+        (["a/samples.jsonl", "a/sample_000.txt", "a/mine.txt", "run/config.yaml", "run/metrics.csv"], {"train": ["a"]}),
+    ],
+)
+def test_layouts(names, expected, tmp_path):
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    splits = find(tmp_path, ["text"], SourceSettings()).splits
+    assert {name: [item.label for item in items] for name, items in splits.items()} == expected
+
+
+def test_a_split_survives_new_files_and_other_formats(data, tmp_path):
+    def held_out(folder):
+        items = find_splits(SourceSettings(path=folder, val_fraction=0.3), ["image"]).splits["validation"]
+        return {(item.label, item.value.stem) for item in items}
+
+    shutil.copytree(data / "images", tmp_path / "more", ignore=shutil.ignore_patterns("*.png"))
+    for file in (data / "images").rglob("*.png"):
+        Image.open(file).save(tmp_path / "more" / file.parent.name / f"{file.stem}.BMP")
+    Image.new("RGB", (12, 8)).save(tmp_path / "more/dark/00.png")
+    assert len(held_out(tmp_path / "more") - held_out(data / "images")) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("uint8", 1), ("uint8", 255), ("uint16", 255), ("uint16", 65535), ("float32", 1)]
+)
+def test_arrays_of_any_depth(dtype, scale, tmp_path):
+    pattern = np.random.default_rng(0).integers(2, size=(6, 5, 3))
+    np.save(tmp_path / "a.npy", (pattern * scale).astype(dtype))
+    assert np.array_equal(read_arrays(tmp_path / "a.npy")[0], pattern[None] * 255)
 
 
 def test_every_unreadable_file_is_listed_before_training(data, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import yaml
 
-from armodels.cli import configs
+from armodels.cli import configs, resolving
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,7 +67,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("size", ["small", "base", "large"])
 @pytest.mark.parametrize("model", tiny.OPTIONS)
 def test_every_size_of_every_model_is_valid(model, size):
-    settings = configs.settings_of(configs.compose([f"model={model}", f"size={size}"]), False)
+    settings = resolving.settings_of(configs.compose([f"model={model}", f"size={size}"]), False)
     preset = yaml.safe_load((ROOT / f"conf/model/{model}.yaml").read_text())["sizes"][size]["model"]
     assert all(settings.model[name] == value for name, value in preset.items() if name != "vqvae")
 

@@ -137,3 +137,9 @@ def test_long_audio_streams_to_disk_unchanged(trained, cli, tmp_path, monkeypatc
     expected = armodels.load(trained("wavenet")).sample(seconds=0.5, n=2, seed=5)
     assert np.allclose(soundfile.read(tmp_path / "out/sample_001.wav")[0], expected.values[1], atol=1e-4)
     assert json.loads((tmp_path / "out/samples.jsonl").read_text().splitlines()[1])["tokens"] == 2000
+
+
+def test_guidance_needs_label_dropout(data, tmp_path):
+    model = tiny.fit("pixelcnn", data, tmp_path, model__conditional=True, model__label_dropout=0)
+    with pytest.raises(UserError, match="label_dropout was 0"):
+        model.sample(guidance=2)

@@ -128,3 +128,10 @@ def test_an_imported_model_scores_as_in_transformers(trained, tmp_path):
 @pytest.mark.pretrained
 def test_gpt2_scores_as_in_transformers(tmp_path):
     agrees_on_the_same_windows("openai-community/gpt2", tiny.prose(230), tmp_path)
+
+
+def test_naming_the_runs_own_data_set_keeps_its_split(tmp_path):
+    model = armodels.fit(
+        "ngram", "plays", out=tmp_path, model__order=1, data__val_fraction=0.001, wandb__mode="disabled"
+    )
+    assert model.evaluate(name="plays")["tokens"] == tiny.summary(tmp_path)["tokens"] < 4000

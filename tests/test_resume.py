@@ -87,11 +87,41 @@ def test_resuming_on_changed_data_or_into_a_live_run_is_refused(data, tmp_path):
     with RunFolder(run).held(), pytest.raises(UserError, match="live run"):
         armodels.fit(resume=run, max_steps=9)
     (tmp_path / "text").rename(tmp_path / "moved")
-    armodels.fit(resume=run, data=tmp_path / "moved", max_steps=9)
+    assert armodels.fit(resume=run, data=tmp_path / "moved").evaluate()["tokens"] == tiny.summary(run)["tokens"]
+    armodels.fit(resume=run, max_steps=9)
     (tmp_path / "moved/story.txt").write_text(tiny.prose(200, seed=1), encoding="utf-8")
     with pytest.raises(UserError, match="has changed"):
         armodels.fit(resume=run, max_steps=12)
     assert tiny.summary(run)["steps"] == 9
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda root: (root / "run/checkpoints/last.ckpt").unlink(), "no last.ckpt"),
+        (lambda root: (root / "images/light").rename(root / "images/pale"), "has changed"),
+        (
+            lambda root: (path := root / "run/config.yaml").write_text(
+                path.read_text().replace("layers: 3", "layers: 4")
+            ),
+            "began with",
+        ),
+    ],
+)
+def test_a_resume_that_would_not_continue_the_run_is_refused(damage, cause, data, tmp_path):
+    shutil.copytree(data / "images", tmp_path / "images")
+    tiny.fit("pixelcnn", tmp_path, tmp_path / "run", model__conditional=True)
+    best = (tmp_path / "run/checkpoints/best.ckpt").read_bytes()
+    damage(tmp_path)
+    with pytest.raises(UserError, match=cause):
+        armodels.fit(resume=tmp_path / "run", max_steps=8)
+    assert (tmp_path / "run/checkpoints/best.ckpt").read_bytes() == best
+
+
+def test_a_signal_at_a_stages_last_step_stops_the_run(data, tmp_path):
+    with at_step(6, interrupt), pytest.raises(KeyboardInterrupt):
+        tiny.fit("vq_transformer", data, tmp_path)
+    assert not (tmp_path / "metrics.csv").exists() and armodels.fit(resume=tmp_path).generates
 
 
 def saved_step(run):

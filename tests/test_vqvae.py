@@ -139,3 +139,9 @@ def test_the_perceptual_loss_minds_blur_more_than_a_shift_in_brightness():
     blurred = torchvision.transforms.functional.gaussian_blur(image, 7)
     brighter, loss = image + (blurred - image).square().mean().sqrt(), perceptual.PerceptualLoss()
     assert loss(blurred, image).mean() > 2 * loss(brighter, image).mean()
+
+
+def test_a_prior_defaults_to_its_tokenizers_data(trained, data, tmp_path):
+    options = {"model.tokenizer": trained("vqvae"), "wandb.mode": "disabled", **tiny.TRANSFORMER}
+    model = armodels.fit("vq_transformer", out=tmp_path, max_steps=1, data__batch_size=2, **options)
+    assert model.config["data"]["path"] == str(data / "images")

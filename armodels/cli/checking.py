@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from armodels import conformance, models
-from armodels.cli import configs
+from armodels.cli import configs, resolving
 from armodels.cli.command import reporting_errors, split, wants_help
 from armodels.codecs.audio import AudioCodec
 from armodels.codecs.base import Codec
@@ -32,6 +32,8 @@ from armodels.core.errors import UserError
 from armodels.core.network import Network
 from armodels.core.weights import Uninitialised
 from armodels.datasets.named import NAMED
+from armodels.inference import checkpoint
+from armodels.inference.huggingface import import_tokenizer
 from armodels.inference.model import load
 from armodels.inference.sizing import describe_size
 from armodels.training.preparation import read_tokenizer
@@ -43,6 +45,10 @@ NO_NETWORK = "A VQ-VAE isn't autoregressive, so there is nothing to probe. Check
 def assumed_domain(settings: Settings) -> Domain:
     """What the data would give, as far as the options tell."""
     data, options = settings.data, settings.model_options
+    labels = 10 if settings.model.get("conditional") else 0
+    if settings.init:
+        start = checkpoint.read(settings.init)
+        return replace(start.codec.domain, labels=labels and (len(start.labels) or labels))
     kind = NAMED[data.name][0] if data.name in NAMED and not data.path else settings.family.kinds[0]
     if kind not in settings.family.kinds:
         raise UserError(
@@ -50,6 +56,8 @@ def assumed_domain(settings: Settings) -> Domain:
         )
     if kind == "text":
         vocab = data.vocab_size or (2048 if data.tokenizer == "bpe" else 257)
+        if (data.tokenizer or "").startswith("hf:"):
+            vocab = import_tokenizer(str(data.tokenizer).removeprefix("hf:")).vocab
         return Domain(vocab, start=vocab - 1)
     side, channels = (32, 3) if data.name == "cifar10" or data.path else (28, 1)
     codec: Codec = ImageCodec(*(data.image_size or (side, side)), data.channels or channels, data.binarize)
@@ -61,7 +69,7 @@ def assumed_domain(settings: Settings) -> Domain:
         codec = (
             read_tokenizer(options.tokenizer).codec if options.tokenizer else VQCodec.untrained(codec, options.vqvae)
         )
-    return replace(codec.domain, labels=10 if settings.model.get("conditional") else 0)
+    return replace(codec.domain, labels=labels)
 
 
 def check(arguments: list[str], config_dir: str | None) -> bool:
@@ -75,10 +83,10 @@ def check(arguments: list[str], config_dir: str | None) -> bool:
         network = trained = loaded.network if loaded.generates else None
     else:
         if "model" not in given and "recipe" not in given:
-            given["model"] = configs.default_model(given)
-        settings = configs.settings_of(
+            given["model"] = resolving.default_model(given)
+        settings = resolving.settings_of(
             configs.compose([f"{key}={value}" for key, value in given.items()], config_dir),
-            configs.chooses_data(list(given)),
+            resolving.chooses_data(list(given)),
         )
         family, network = settings.family, None
         if family.network is not None:

@@ -1,5 +1,6 @@
 """What every command shares: arguments that arrive as typed, and errors without a traceback."""
 
+import io
 import json
 import os
 import sys
@@ -16,6 +17,8 @@ T = TypeVar("T", bound=Options)
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample that the terminal can't show mustn't end a run
+        sys.stdout.reconfigure(errors="replace")
     leader = os.environ.get("RANK", "0") == "0"  # every rank raises the same UserError
     try:
         yield

@@ -32,6 +32,8 @@ class SampleCommand(SampleOptions, Opening):
 def sample(options: SampleCommand) -> None:
     model = load(options.checkpoint, options.device, options.precision, options.network)
     request, sampler = model.prepare({name: getattr(options, name) for name in SampleOptions.model_fields})
+    if any("\\n" in stop for stop in options.stop):
+        print("""Note: a typed \\n is a backslash and an n. For a line break, write stop='["\\n"]'.""", file=sys.stderr)
     rows, text = request.rows, model.codec.kind == "text"
     out = options.out or (None if text else Path("samples"))
     if out is not None:

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from armodels.cli import configs
+from armodels.cli import resolving
 from armodels.core.errors import UserError
 from armodels.files.plots import new_figure
 from armodels.training.folder import RunFolder
@@ -34,7 +34,7 @@ def run_job(values: dict[str, Any], own_data: bool, folder: Path, overrides: lis
     print(f"\nJob {folder.name}: {' '.join(shown)}", flush=True)
     values = merged({"wandb": {"group": folder.parent.name}}, values | {"out": str(folder)})
     try:
-        launch(configs.settings_of(values, own_data), apart=True)
+        launch(resolving.settings_of(values, own_data), apart=True)
     except UserError as error:
         if not isinstance(error, WorkersFailed):
             print(f"Error: {error}", file=sys.stderr)

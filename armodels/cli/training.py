@@ -21,7 +21,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from armodels.cli import configs, sweep
+from armodels.cli import configs, resolving, sweep
 from armodels.cli.command import nested, reporting_errors, split, wants_help
 from armodels.core.errors import UserError
 from armodels.inference.model import Model, load
@@ -47,31 +47,39 @@ def fit(model: str | None = None, data: str | Path | None = None, **options: Any
     if data is not None and not named:
         flat["data.path"] = str(data)
     if (source := flat.pop("resume", None)) is not None:
+        if named:
+            raise UserError("data can't be changed when resuming. To start again from these weights, use init=.")
         folder = RunFolder.existing(source)
-        return load(launch(configs.resumed_settings(folder, nested(flat)), folder))
-    groups = [f"model={model or configs.default_model(flat)}", *[f"data={data}"] * named]
+        return load(launch(resolving.resumed_settings(folder, nested(flat)), folder))
+    groups = [f"model={model or resolving.default_model(flat)}", *[f"data={data}"] * named]
     if recipe := flat.pop("recipe", None):
         groups = [*groups[not model :], f"recipe={recipe}"]
     values = configs.compose(groups, flat.pop("config_dir", None))
-    return load(launch(configs.settings_of(merged(values, nested(flat)), named or configs.chooses_data(list(flat)))))
+    return load(
+        launch(resolving.settings_of(merged(values, nested(flat)), named or resolving.chooses_data(list(flat))))
+    )
 
 
+@reporting_errors()  # here too, or Hydra would add lines of its own
 def task(config: DictConfig) -> float | None:
     """What Hydra calls for a run, or for each job of a sweep."""
     run = HydraConfig.get()
     keys = [override.partition("=")[0].lstrip("+") for override in run.overrides.task]
-    values = configs.plain(config)
+    with configs.hydra_errors():
+        values = configs.plain(config)
     if run.mode == RunMode.MULTIRUN:
-        return sweep.run_job(values, configs.chooses_data(keys), Path(run.runtime.output_dir), list(run.overrides.task))
+        return sweep.run_job(
+            values, resolving.chooses_data(keys), Path(run.runtime.output_dir), list(run.overrides.task)
+        )
     if (source := values.pop("resume", None)) is None:
-        launch(configs.settings_of(values, configs.chooses_data(keys)))
+        launch(resolving.settings_of(values, resolving.chooses_data(keys)))
         return None
     folder = RunFolder.existing(source)
     typed = {key: OmegaConf.select(config, key) for key in keys if key != "resume"}
     typed = {
         key: OmegaConf.to_container(value) if OmegaConf.is_config(value) else value for key, value in typed.items()
     }
-    launch(configs.resumed_settings(folder, nested(typed)), folder)
+    launch(resolving.resumed_settings(folder, nested(typed)), folder)
     return None
 
 
@@ -92,7 +100,7 @@ def main() -> None:
         }
         if set(firsts.values()) - {"null"} and not given.keys() & {"model", "resume"}:
             arguments.append(
-                f"model={configs.default_model({key: value for key, value in firsts.items() if value != 'null'})}"
+                f"model={resolving.default_model({key: value for key, value in firsts.items() if value != 'null'})}"
             )
         folder = None
         if parsed.multirun or "sweep" in given:
@@ -112,5 +120,5 @@ def _help() -> None:
     from armodels.cli.help import print_help
 
     parsed = get_args_parser().parse_known_intermixed_args()[0]
-    settings = configs.settings_of(configs.compose(parsed.overrides, parsed.config_dir), True)
+    settings = resolving.settings_of(configs.compose(parsed.overrides, parsed.config_dir), True)
     print_help(__doc__, {"model": settings.family.options, "": Settings}, settings.model_dump(mode="json"))

@@ -94,7 +94,7 @@ class AudioCodec(Codec):
         """The spectrogram of a clip, or one given as a (mels, frames) array or `.npy` file; and its sample count."""
         if isinstance(value, str | Path) and Path(value).suffix.lower() == ".npy":
             try:
-                value = np.load(value)
+                value = np.asarray(np.load(value), np.float32)
             except (OSError, ValueError, EOFError) as error:
                 raise UserError(f"{value} can't be read as a spectrogram: {error}") from None
         if not isinstance(value, np.ndarray | Tensor) or value.ndim == 1:

@@ -23,7 +23,7 @@ PRIVATE_USE = range(0xF0000, 0x10FFFE)
 def encode_chat(codec: TextCodec, text: Any) -> Tensor:
     """(length,) tokens of a conversation of one message, up to where the reply begins."""
     if not codec.chat_template:
-        raise UserError("chat=true needs a chat template, and this model's tokenizer has none. Use a plain prompt.")
+        raise UserError("chat=true needs a chat template, and this model was saved without one. Use a plain prompt.")
     text, mark = text_of(text), ""
     added = codec.tokenizer.get_added_tokens_decoder().values()
     if typed := [re.escape(token.content) for token in added if token.special and token.content in text]:

@@ -125,7 +125,8 @@ def engines(subject: Subject) -> str:
 
 def trained_engines(network: Network) -> str:
     """`agreement`, with the network's own weights, on a row that it draws itself."""
-    length = min(probe_length(network), network.domain.length or 2048)
+    large = sum(weight.numel() for weight in network.parameters()) > 2e7
+    length = min(probe_length(network), 128 if large else network.domain.length or 2048)
     row = draw(network, torch.zeros(int(network.domain.first_given), dtype=torch.long), length, Controls())[0]
     return agreement(network, row[None])
 

@@ -11,6 +11,6 @@ class UserError(ValueError):
 def unknown(what: str, name: str, known: Iterable[str], prefix: str = "") -> UserError:
     """The error for a name that isn't among `known`, with the likeliest fix."""
     names = list(known)
-    if close := get_close_matches(name, names, n=1):
+    if close := get_close_matches(name, names, n=1, cutoff=0.7):
         return UserError(f"Unknown {what} '{prefix}{name}'. Did you mean '{prefix}{close[0]}'?")
     return UserError(f"Unknown {what} '{prefix}{name}'. Choose from: {', '.join(names)}.")

@@ -36,29 +36,33 @@ class Batches:
         self.corpus, self.codec, self.network = corpus, codec, network
         self.seed, self.label_dropout = seed, label_dropout
         self.flip = settings.flip and codec.domain.values == "pixels"  # codes were mirrored before encoding
-        self.pieces = self._cut(settings.crop)
-        self.row_tokens = counted_tokens(self.pieces) / len(self.pieces)
+        self.rows, self.row_tokens = self._cut(settings.crop)
         self.size = settings.batch_size or max(2, round(settings.batch_tokens / self.row_tokens))
         self._epoch: tuple[int, np.ndarray] | None = None
 
     @property
     def per_epoch(self) -> int:
-        return -(-len(self.pieces) // self.size)
+        return -(-self.rows // self.size)
 
-    def _cut(self, crop: int | None) -> np.ndarray:
-        if self.codec.kind == "image":
-            return cut_corpus(self.corpus, None)
+    def _cut(self, crop: int | None) -> tuple[int, float]:
+        """The rows in an epoch, and the mean number of tokens that one counts."""
         span = crop or AUDIO_CROP
-        return cut_corpus(self.corpus, (span, 0) if self.network is None else self.network.windows(span))
+        windows = (span, 0) if self.network is None else self.network.windows(span)
+        self.pieces = cut_corpus(self.corpus, None if self.codec.kind == "image" else windows)
+        return len(self.pieces), counted_tokens(self.pieces) / len(self.pieces)
+
+    def _order(self, random: np.random.Generator) -> np.ndarray:
+        """(batches, size) row numbers. The last batch is filled from the first."""
+        return np.resize(random.permutation(self.rows), (self.per_epoch, self.size))
 
     def _shuffled(self, random: np.random.Generator) -> np.ndarray:
-        """(batches, size, 4): one epoch's pieces. The last batch is filled from the first."""
-        pieces = self.pieces[np.resize(random.permutation(len(self.pieces)), self.per_epoch * self.size)]
+        """One epoch's plan, with an entry for each batch: here its pieces."""
+        pieces = self.pieces[self._order(random).ravel()]
         group = np.arange(len(pieces)) // (SORTED_BATCHES * self.size)
         pieces = pieces[np.lexsort((pieces[:, STOP] - pieces[:, START], group))]
         return random.permutation(pieces.reshape(self.per_epoch, self.size, 4))
 
-    def _pieces_at(self, step: int) -> np.ndarray:
+    def _planned(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.per_epoch)
         if self._epoch is None or self._epoch[0] != epoch:
             self._epoch = epoch, self._shuffled(np.random.default_rng([self.seed, 0, epoch]))
@@ -66,7 +70,7 @@ class Batches:
 
     def at(self, step: int) -> Batch:
         """The whole batch, for all ranks."""
-        batch = collate(self.corpus, self._pieces_at(step), self.network)
+        batch = collate(self.corpus, self._planned(step), self.network)
         random = torch.Generator().manual_seed(int(np.random.default_rng([self.seed, 1, step]).integers(1 << 32)))
         tokens, condition = self.codec.augment(batch.tokens, random), batch.condition
         if self.flip and (grid := self.codec.domain.grid):
@@ -85,7 +89,7 @@ class TextBatches(Batches):
     well: at a document where documents are short and many, otherwise at a line.
     """
 
-    def _cut(self, crop: int | None) -> np.ndarray:
+    def _cut(self, crop: int | None) -> tuple[int, float]:
         assert isinstance(self.network, SequenceNetwork)
         documents, tokens = self.corpus, self.corpus.tokens
         self.corpus = Corpus(tokens, np.array([0, len(tokens)]))
@@ -106,22 +110,22 @@ class TextBatches(Batches):
                 lines if len(lines) > len(tokens[: 1 << 24]) / 1000 else np.arange(0, len(tokens), self.crop)
             )
         self.openings = np.append(0, self.openings[self.openings < len(tokens)])
-        starts = np.arange(self.first, len(tokens), self.crop)
-        return self._crops(starts)
+        return -(-(len(tokens) - self.first) // self.crop), self.crop
 
     def _crops(self, starts: np.ndarray) -> np.ndarray:
         starts = starts.clip(self.first, len(self.corpus.tokens) - self.crop)
         return np.stack([0 * starts, starts, starts, starts + self.crop], axis=-1)
 
     def _shuffled(self, random: np.random.Generator) -> np.ndarray:
-        return self._crops(super()._shuffled(random)[..., START] + random.integers(self.crop) - self.crop // 2)
+        """Only where each row starts, since a large corpus has millions."""
+        return self._order(random) * self.crop + (self.first + random.integers(self.crop) - self.crop // 2)
 
     def at(self, step: int) -> Batch:
         assert isinstance(self.network, SequenceNetwork)
         random = np.random.default_rng([self.seed, 1, step])
         opens = (random.random(self.size) < OPENING_SHARE) & (not self.first)
-        openings = self._crops(random.choice(self.openings, self.size))
-        batch = collate(self.corpus, np.where(opens[:, None], openings, self._pieces_at(step)), self.network)
+        starts = np.where(opens, random.choice(self.openings, self.size), self._planned(step))
+        batch = collate(self.corpus, self._crops(starts), self.network)
         assert batch.condition.before is not None
         batch.condition.before[torch.from_numpy(opens)] = self.network.start
         return batch

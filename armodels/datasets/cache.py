@@ -18,7 +18,7 @@ from armodels.codecs.base import Codec
 from armodels.codecs.text import TextCodec
 from armodels.core.errors import UserError
 from armodels.datasets.corpus import Corpus
-from armodels.datasets.items import Item, text_blocks
+from armodels.datasets.items import Item, fingerprint, text_blocks
 from armodels.datasets.store import INDEX, WORKERS, entry, mapped, progress
 from armodels.files.atomic import replacing
 from armodels.files.audio import BLOCK, read_audio
@@ -28,10 +28,6 @@ LAYOUT = 1  # raise it when the same files would be encoded differently
 GROUP_SIZE = {"text": 1e6, "image": 256, "audio": 120.0}
 Purpose = Literal["scoring", "training", "mirrored"]
 """mirrored is for training on images whose codec can't mirror its own tokens: each is encoded both ways."""
-
-
-def fingerprint(items: Sequence[Item]) -> str:
-    return hashlib.sha256(b"".join(item.digest for item in items)).hexdigest()
 
 
 def encoded(
@@ -112,7 +108,7 @@ def _rows(
     if isinstance(codec, TextCodec) and len(group) == 1:
         yield group[0], codec.encode_blocks(text_blocks(items[group[0]])), None
         return
-    each = pool.map if isinstance(items[group[0]].value, Path) else map
+    each = pool.map if len(group) > 1 and isinstance(items[group[0]].value, Path) else map
     loaded = zip(group, each(lambda number: _load(items[number], codec), group), strict=True)
     values = [(number, value) for number, value in loaded if not isinstance(value, UserError)]
     if isinstance(codec, AudioCodec):

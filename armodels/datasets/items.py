@@ -47,6 +47,10 @@ def digest(data: bytes | memoryview) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
+def fingerprint(items: Sequence[Item]) -> str:
+    return hashlib.sha256(b"".join(item.digest for item in items)).hexdigest()
+
+
 def text_blocks(item: Item) -> Iterator[str]:
     decoder = getincrementaldecoder("utf-8")()
     for start in range(0, len(item.value), BLOCK):

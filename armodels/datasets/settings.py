@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+import webencodings
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from armodels.core.options import Options
 
+MOVABLE = {"path", "val_path", "root"}  # where data is, as opposed to what it is
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 """Absolute, so that a run can be evaluated or resumed from any folder."""
 Side = Annotated[int, Field(ge=1, le=1024)]
@@ -37,6 +39,15 @@ class SourceSettings(Options):
     """The field of JSON Lines, or the column of CSV, that holds the text."""
     skip_unreadable: bool = False
     """Leave out files that can't be read, instead of stopping."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if webencodings.lookup(name) is None:
+            raise ValueError(
+                f"data.encoding={name} isn't an encoding's web name, such as utf-16, latin1 or windows-1252."
+            )
+        return name
 
 
 class DataSettings(SourceSettings):

@@ -1,5 +1,6 @@
 """Holding out validation data: whole documents where there are enough, otherwise the tail of each."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from armodels.codecs.base import Kind
 from armodels.core.errors import UserError
-from armodels.datasets.items import Found, Item, digest
+from armodels.datasets.items import Found, Item, digest, fingerprint
 from armodels.datasets.named import find_named
 from armodels.datasets.settings import SourceSettings
 from armodels.datasets.tree import find
@@ -16,6 +17,7 @@ FRACTION = 0.1
 MOST_HELD_OUT = {"text": 250_000, "image": 1000, "audio": 60.0}  # enough for a steady figure, and quick to score
 LEAST_HELD_OUT = {"text": 2, "image": 1, "audio": 0.002}
 DOCUMENTS_TO_SPLIT = 10
+SUFFIX = re.compile(r"\.\w+(?=(:\d+)?$)")
 
 
 def find_splits(settings: SourceSettings, kinds: Sequence[Kind]) -> Found:
@@ -29,17 +31,24 @@ def find_splits(settings: SourceSettings, kinds: Sequence[Kind]) -> Found:
         found.splits["validation"] = given.splits.get("train", [])
         found.unreadable += given.unreadable
     splits = found.splits
+    if "validation" in splits:
+        tested = {item.digest for item in splits.get("test", ())}
+        splits["validation"] = [item for item in splits["validation"] if item.digest not in tested]
     held = {item.digest for name, items in splits.items() if name != "train" for item in items}
     train = [item for item in splits.get("train", []) if item.digest not in held]
     if not train or not splits.get("validation", True):
         check_readable(found.unreadable, settings)
         if splits.get("train") and not train:
             raise UserError(f"Everything in {found.where} is also in the held-out data.")
-        raise UserError(f"{found.where if not train else settings.val_path or 'The validation folder'} is empty.")
+        raise UserError(
+            f"{found.where if not train else settings.val_path or 'The validation split'} has nothing of its own in it."
+        )
     if repeats := len(splits["train"]) - len(train):
         found.notes.append(f"Not trained on, since they are also held out: {repeats:,} documents")
     if "validation" not in splits:
-        train, splits["validation"] = hold_out(train, found.kind, settings.val_fraction or found.val_fraction)
+        train, splits["validation"] = hold_out(
+            train, found.kind, settings.val_fraction or found.val_fraction, found.where
+        )
         if not train or sum(item.size for item in splits["validation"]) < LEAST_HELD_OUT[found.kind]:
             check_readable(found.unreadable, settings)
             raise UserError(f"{found.where} is too small to split into training and validation data.")
@@ -53,14 +62,16 @@ def check_readable(unreadable: Sequence[str], settings: SourceSettings) -> None:
         raise UserError("\n".join([*dict.fromkeys(unreadable), advice]))
 
 
-def hold_out(items: Sequence[Item], kind: Kind, fraction: float | None) -> tuple[list[Item], list[Item]]:
+def hold_out(
+    items: Sequence[Item], kind: Kind, fraction: float | None, where: str = ""
+) -> tuple[list[Item], list[Item]]:
     """Training and validation items. The choice doesn't depend on the run's seed, so runs can be compared."""
     sizes = {item.digest: item.size for item in items}
     total = sum(sizes.values())
     fraction = fraction or min(FRACTION, MOST_HELD_OUT[kind] / total)
     if kind == "image" or len(sizes) >= DOCUMENTS_TO_SPLIT:
         held, size, target = set(), 0.0, fraction * total
-        for content in sorted(sizes, key=_shuffled(sizes).__getitem__):
+        for content in _shuffled(items, kind, where):
             if size < target - 1e-6 and (kind == "image" or size + sizes[content] <= 2 * target):
                 held.add(content)
                 size += sizes[content]
@@ -70,9 +81,16 @@ def hold_out(items: Sequence[Item], kind: Kind, fraction: float | None) -> tuple
     return [head for head, _ in halves if head.size], [tail for _, tail in halves if tail.size]
 
 
-def _shuffled(contents: dict[bytes, float]) -> dict[bytes, float]:
-    # By place, not by content, so that files saved in another format split alike. RandomState's stream is frozen.
-    return dict(zip(contents, np.random.RandomState(0).random_sample(len(contents)), strict=True))
+def _shuffled(items: Sequence[Item], kind: Kind, where: str) -> list[bytes]:
+    """Contents in an order that survives adding files, moving the folder, and saving in another format."""
+    if kind == "text":
+        return sorted({item.digest for item in items})
+    names = (SUFFIX.sub("", item.name.removeprefix(where)).encode(errors="replace") for item in items)
+    return list(
+        dict.fromkeys(
+            content for _, content in sorted(zip(map(digest, names), (item.digest for item in items), strict=True))
+        )
+    )
 
 
 def _cut(item: Item, kind: Kind, share: float) -> tuple[Item, Item]:
@@ -93,3 +111,11 @@ def _byte_offset(item: Item, characters: int) -> int:
     tail = item.value[max(0, len(item.value) - 4 * left) :]
     firsts = np.flatnonzero(tail & 0xC0 != 0x80)  # the bytes that begin a character
     return len(item.value) - (len(tail) - int(firsts[-left]) if left else 0)
+
+
+def fingerprints(found: Found) -> dict[str, str]:
+    """Hashes of each split's content, and of the labels."""
+    labels = repr([item.label for split in ("train", "validation") for item in found.splits[split]])
+    return {split: fingerprint(items) for split, items in found.splits.items()} | {
+        "labels": digest(labels.encode()).hex()
+    }

@@ -1,5 +1,7 @@
 """Finding the data in a user's folder: which files, of which kind, with which label, in which split."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,8 +16,11 @@ from armodels.files import audio, image, text
 
 CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 STRAY = 10  # files this many times outnumbered are a cover picture or a list of labels, not the data
+SAMPLE_NAMES = re.compile(r"samples\.jsonl|sample_\d+\.\w+|grid(_\d+)?\.png")
+OUTPUTS = [({"samples.jsonl", f"sample_000.{suffix}"}, SAMPLE_NAMES) for suffix in ("txt", "png", "wav")]
+OUTPUTS.append(({"report.json", "report.html"}, re.compile(r"(report|scores)(-\d+)?\.\w+")))
 NOTES = {"readme", "license", "licence", "copying"}
-SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), "validation"
 )
 
@@ -23,47 +28,69 @@ SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing
 def find(path: Path, kinds: Sequence[Kind], settings: SourceSettings, splits: bool = True) -> Found:
     """The items under `path`, of whichever of `kinds` it has most files of.
 
-    A first-level sub-folder's name is its items' label. With `splits`, train/, val/ and test/ folders are honoured.
+    A first-level sub-folder's name is its items' label. With `splits`, files or folders named train, val and test are
+    honoured.
     """
     if not path.exists():
         raise UserError(f"There is no file or folder at {path}.")
     kind, files, others = _files_of_kind(path, kinds)
-    places = [file.parts[len(path.parts) : -1] for file in files]
-    tops = [SPLIT_FOLDERS.get(place[0].lower()) if place else None for place in places]
-    ready_made = "train" in tops or (not splits and all(tops))
-    if splits and ready_made and not all(tops):
-        raise UserError(f"{files[tops.index(None)]} is beside the train/ folder, so its split is unclear. Move it.")
+    places = _places(path, files, kind, splits)
     found = Found(kind, str(path), {})
     if others:
         found.notes.append(f"Not read, since their names aren't those of {kind} files: {_tally(others)}")
-    for place, top, items in zip(places, tops, list_files(path, files, kind, settings), strict=True):
+    for (split, label), items in zip(places, list_files(path, files, kind, settings), strict=True):
         if isinstance(items, str):
             found.unreadable.append(items)
-            continue
-        folders = place[1:] if ready_made and top else place
-        if folders:
-            items = [item if item.label else replace(item, label=folders[0]) for item in items]
-        found.splits.setdefault(top if splits and ready_made and top else "train", []).extend(items)
+        else:
+            labelled = (item if item.label or not label else replace(item, label=label) for item in items)
+            found.splits.setdefault(split if splits else "train", []).extend(labelled)
     return found
+
+
+def _places(path: Path, files: Sequence[Path], kind: Kind, strict: bool) -> list[tuple[str, str | None]]:
+    """Each file's split and label. Split folders may stand inside a wrapper, as unzipping leaves them."""
+    if not path.is_dir():
+        return [("train", None)]
+    routes = [file.parts[len(path.parts) :] for file in files]
+    wrappers = len(Path(os.path.commonpath([file.parent for file in files])).parts) - len(path.parts)
+
+    def split_of(route: tuple[str, ...]) -> str | None:
+        holds_many = len(route) > 1 or kind == "text" or Path(route[0]).suffix.lower() in image.ARRAYS
+        return (
+            SPLIT_NAMES.get((route[0] if len(route) > 1 else route[0].partition(".")[0]).lower())
+            if holds_many
+            else None
+        )
+
+    for depth in range(wrappers + 1):
+        splits = [split_of(route[depth:]) for route in routes]
+        if all(splits) and ("train" in splits or not strict):
+            return [(str(split), _label(route[depth + 1 :])) for split, route in zip(splits, routes, strict=True)]
+        if strict and "train" in splits and len(set(splits)) > 2:  # train/ alone may be a class, beside bus/ and car/
+            raise UserError(f"{files[splits.index(None)]} is beside ready-made splits, so its own is unclear. Move it.")
+    return [("train", _label(route)) for route in routes]
+
+
+def _label(route: tuple[str, ...]) -> str | None:
+    return route[0] if len(route) > 1 else None
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:  # a link to its own parent
         return
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if path.name.startswith(".") or path.name.lower() in CLUTTER:
+    names = {path.name for path in folder.iterdir()}
+    if above and (
+        "multirun.yaml" in names or {"config.yaml", "checkpoints"} <= names or {"config.yaml", "metrics.csv"} <= names
+    ):
+        return
+    # A model's own samples and reports must never come back as its data.
+    ours = [pattern for markers, pattern in OUTPUTS if markers <= names]
+    for name in sorted(names):
+        if name.startswith(".") or name.lower() in CLUTTER or any(pattern.fullmatch(name) for pattern in ours):
             continue
-        if not path.is_dir():
-            yield path
-        elif not _is_output(path):
-            yield from _walk(path, above | {real})
-
-
-def _is_output(folder: Path) -> bool:
-    """A model's own samples and reports must never come back as its data."""
-    markers = (["samples.jsonl"], ["config.yaml", "metrics.csv"], ["multirun.yaml"], ["report.json", "scores.csv"])
-    return any(all((folder / name).exists() for name in names) for names in markers)
+        path = folder / name
+        yield from _walk(path, above | {real}) if path.is_dir() else [path]
 
 
 def _files_of_kind(path: Path, kinds: Sequence[Kind]) -> tuple[Kind, list[Path], list[Path]]:

@@ -49,11 +49,14 @@ def read_audio(path: Path, rate: int) -> Tensor:
     with open_audio(path) as file:
         # The filter has a weight for each pair of phases, so a rate like 11,127 Hz is matched to a millionth instead.
         ratio = Fraction(rate, file.samplerate).limit_denominator(2000)
+        waveform, filled = torch.empty(math.ceil(file.frames * ratio)), 0
         try:
-            parts = list(_resampled(blocks(file, BLOCK // ratio.denominator * ratio.denominator), ratio))
+            for part in _resampled(blocks(file, BLOCK // ratio.denominator * ratio.denominator), ratio):
+                waveform[filled : filled + len(part)] = part
+                filled += len(part)
         except soundfile.LibsndfileError as error:
             raise UserError(f"{path} is damaged: {error.error_string}") from None
-    return torch.cat([torch.zeros(0), *parts]).div_(peak).clamp_(-1, 1)
+    return waveform[:filled].div_(peak).clamp_(-1, 1)
 
 
 def _resampled(blocks: Iterator[Tensor], ratio: Fraction) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,13 +49,14 @@ def read_image(path: Path) -> np.ndarray:
 
 
 def from_pillow(image: Image.Image) -> np.ndarray:
+    plain_numbers = image.mode == "F" or (image.mode == "I" and image.format != "PPM")  # of no stated depth
     image = ImageOps.exif_transpose(image)
+    if plain_numbers:
+        return as_pixels(np.asarray(image))
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's convert would clip
         deep = np.asarray(image)
         clear = deep == image.info.get("transparency", -1)
-        return as_pixels(np.where(clear, 65535, deep.clip(0, 65535)).astype(np.uint16))
-    if image.mode == "F":
-        return as_pixels(np.asarray(image))
+        return np.atleast_3d(np.where(clear, 255, deep / 257).round().astype(np.uint8))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -72,7 +74,7 @@ def as_pixels(array: np.ndarray, batch: bool = False) -> np.ndarray:
         raise UserError(
             f"an array of {array.dtype} with shape {array.shape} doesn't hold {'images' if batch else 'an image'}"
         )
-    if images.dtype != np.uint8:
+    if images.dtype != np.uint8 or (batch and images.max() == 1):
         images = _eight_bits(images)
     if images.shape[3] == 4:
         images = np.stack([from_pillow(Image.fromarray(image)) for image in images])
@@ -81,29 +83,38 @@ def as_pixels(array: np.ndarray, batch: bool = False) -> np.ndarray:
 
 def _eight_bits(array: np.ndarray) -> np.ndarray:
     low, high = array.min(), array.max()
-    if array.dtype.kind == "u" and array.dtype.itemsize == 2:
-        return (array / 257).round().astype(np.uint8)
     if low >= 0 and high <= 1:
         return (array * np.float32(255)).round().astype(np.uint8)
     if low >= 0 and high <= 255 and (array == array.round()).all():
         return array.astype(np.uint8)
-    raise UserError(f"its values run from {low} to {high}, but pixels are 0 to 1, or whole numbers from 0 to 255")
+    if low >= 0 and high <= 65535 and array.dtype.kind in "iu":
+        return (array / 257).round().astype(np.uint8)
+    raise UserError(f"its values run from {low} to {high}, but pixels are 0 to 1, or whole numbers of 8 or 16 bits")
+
+
+def _stack_of(array: np.ndarray) -> np.ndarray:
+    if array.ndim == 3 and array.shape[2] in (1, 3, 4):  # one image with its channels, not many slivers
+        array = array[None]
+    elif array.ndim == 3 and len(array) == 3:
+        raise UserError(f"shape {array.shape} is three grey images or one in colour; save it with a fourth axis")
+    return as_pixels(array, batch=True)
 
 
 def read_arrays(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """The images of a `.npy` file, or the images and labels of a `.npz` file."""
     try:
         if path.suffix.lower() == ".npy":
-            return as_pixels(np.load(path, mmap_mode="r"), batch=True), None
+            return _stack_of(np.load(path, mmap_mode="r")), None
         with np.load(path) as archive:
             names = [name for name in archive.files if name != "labels"]
             if "images" not in names and len(names) != 1:
                 raise UserError(f"it has arrays named {', '.join(archive.files)}; name them images and labels")
-            images = as_pixels(archive["images" if "images" in names else names[0]], batch=True)
+            array = archive["images" if "images" in names else names[0]]
+            images = as_pixels(array, batch=True) if "labels" in archive.files else _stack_of(array)
             labels = archive["labels"].reshape(-1) if "labels" in archive.files else None
         if labels is not None and len(labels) != len(images):
             raise UserError(f"it has {len(images):,} images and {len(labels):,} labels")
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{path} can't be read as images: {error}.") from None
     return images, labels
 

@@ -15,24 +15,23 @@ import webencodings
 from armodels.core.errors import UserError
 
 PLAIN = {".txt", ".text", ".md", ".rst"}
-RECORDS = {".jsonl", ".ndjson"}
+RECORDS = {".jsonl", ".ndjson", ".json"}
 TABLES = {".csv", ".tsv"}
-SUFFIXES = PLAIN | RECORDS | TABLES
+SUFFIXES = PLAIN | RECORDS - {".json"} | TABLES  # in a folder, a .json is usually not data
 BLOCK = 1 << 20
 TITLE_ROWS = 10  # a spreadsheet's header may stand under a title
 
 
 def suffix_of(path: Path) -> str:
     """Lower case, and for gzipped text that of the file inside."""
-    inner = Path(path.stem).suffix.lower() or ".txt"
-    return inner if path.suffix.lower() == ".gz" and inner in SUFFIXES else path.suffix.lower()
+    inner = Path(path.stem).suffix.lower()
+    return inner if path.suffix.lower() == ".gz" and inner in SUFFIXES | RECORDS else path.suffix.lower()
 
 
-def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """The file's text, with LF line ends. A byte-order mark overrides `encoding`."""
-    if webencodings.lookup(encoding) is None:
-        raise UserError(f"data.encoding={encoding} is not a known encoding. Try utf-8, utf-16 or windows-1252.")
-    advice = "Save it as UTF-8, or name its encoding, as in data.encoding=windows-1252."
+def read_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The file's text, with LF line ends. `encoding` is the data.encoding option, which a byte-order mark overrides."""
+    advice = "Save it as UTF-8" + (", or name its encoding, as in data.encoding=windows-1252." if encoding else ".")
+    encoding = encoding or "utf-8"
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
@@ -49,11 +48,11 @@ def read_blocks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     yield newlines.decode("", final=True)
 
 
-def read_text(path: Path, encoding: str = "utf-8") -> str:
-    return "".join(read_blocks(path, encoding))
+def read_text(path: Path) -> str:
+    return "".join(read_blocks(path))
 
 
-def read_documents(path: Path, encoding: str = "utf-8", field: str = "text") -> Iterator[tuple[int, Iterable[str]]]:
+def read_documents(path: Path, encoding: str | None = None, field: str = "text") -> Iterator[tuple[int, Iterable[str]]]:
     """Each document's line number and blocks of text. A plain file is one document, numbered 0."""
     blocks = read_blocks(path, encoding)
     if suffix_of(path) not in RECORDS | TABLES:
@@ -87,7 +86,7 @@ def _json_lines(path: Path, lines: Iterator[str], field: str) -> Iterator[tuple[
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {number}, is not JSON: {error.msg}.") from None
+            raise UserError(f"{path}, line {number}, is not JSON Lines: {error.msg}.") from None
         if not isinstance(record, dict) or not isinstance(record.get(field), str):
             fields = f" Its fields are: {', '.join(record)}." if isinstance(record, dict) else ""
             raise UserError(f"{path}, line {number}, has no text field '{field}'.{fields} Set data.text_field.")
@@ -109,15 +108,22 @@ def _table(path: Path, lines: Iterator[str], field: str) -> Iterator[tuple[int, 
                 raise UserError(f"{path}, line {number}, has {len(row)} cells under {len(header)} columns.")
             yield number, row[column]
     except csv.Error as error:
-        raise UserError(f"{path}, line {skipped + reader.line_num}, is not valid CSV: {error}.") from None
+        rule = "A cell with a quotation mark must be quoted, and the mark doubled."
+        raise UserError(f"{path}, line {skipped + reader.line_num}, is not valid CSV: {error}. {rule}") from None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
 
 
 def _header(path: Path, top: list[str], field: str) -> tuple[int, str, list[str]]:
     """The header's line number, its delimiter and its names. Spreadsheets pick the delimiter by locale."""
-    for number, line in enumerate(top, 1):
-        for delimiter in "\t,;" if suffix_of(path) == ".tsv" else ",;\t":
-            names = [name.strip().casefold() for name in next(csv.reader([line], delimiter=delimiter), [])]
-            if field.casefold() in names:
-                return number, delimiter, names
+    for number in range(1, len(top) + 1):
+        # With one column there is no delimiter, and a spreadsheet needn't have quoted the commas.
+        for delimiter in "\0" + ("\t,;" if suffix_of(path) == ".tsv" else ",;\t"):
+            *above, cells = ([cell.strip().casefold() for cell in _cells(each, delimiter)] for each in top[:number])
+            titles = all(sum(map(bool, row)) <= 1 and len(cells) > 1 for row in above if any(row))
+            if field.casefold() in cells and titles:
+                return number, delimiter, cells
     first = "".join(top).strip().partition("\n")[0][:80]
     raise UserError(f"{path} has no column '{field}'. Its first row is: {first}. Set data.text_field.")

@@ -33,6 +33,8 @@ class Checkpoint:
     labels: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] | None = None
+    path: Path | None = None
+    """Where it was read from."""
 
     def save(self, path: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
         """`weights` stand in for the network's own, which may be sharded over other ranks."""
@@ -97,6 +99,6 @@ def read(source: str | Path, name: str = "best") -> Checkpoint:
                 )
             network.load_state_dict(saved["weights"])
             network.eval()
-        return Checkpoint(codec, network, contents["labels"], contents["config"], contents["training"])
+        return Checkpoint(codec, network, contents["labels"], contents["config"], contents["training"], path)
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(f"{path} is not a valid armodels checkpoint: {str(error).splitlines()[0]}") from None

@@ -115,6 +115,7 @@ def describe(figures: Figures) -> str:
     if "nats_per_token" not in figures:
         return _reconstruction_line(figures)
     line = _likelihood_line(figures)
+    line += ", without labels" * figures.get("without_labels", False)
     if figures["conditional"]:
         line += f", conditional on the {' and the '.join(figures['conditioned_on'])}"
     return line + (f"; {_reconstruction_line(figures['reconstruction'])}" if "reconstruction" in figures else "")

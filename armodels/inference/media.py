@@ -56,6 +56,8 @@ def make_media(model: Model, validation: Corpus, seed: int) -> Media:
         options = {"mel": torch.tensor(frames.T)}
     elif codec.kind == "audio":
         options = {"n": 2, "seconds": CLIP_SECONDS}
+    if codec.kind == "text" and model.network.has_cache:
+        options["engine"] = "cached"  # so few tokens take less time than a kernel takes to compile
     if not model.network.has_cache:  # a full pass for each token
         options |= {"n": 4} if codec.kind == "image" else {"n": 1, "seconds": None, "length": 400}
     media.samples = samples = model.sample(seed=seed, **options)

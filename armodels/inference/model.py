@@ -48,7 +48,7 @@ def load(
     for module in (saved.network, getattr(saved.codec, "autoencoder", None)):
         if module is not None:
             module.to(target)
-    return Model(saved.network, saved.codec, saved.labels, precision, saved.config)
+    return Model(saved.network, saved.codec, saved.labels, precision, saved.config, saved.path)
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -68,11 +68,13 @@ class Model:
         labels: Sequence[str] = (),
         precision: Precision = DEFAULT_PRECISION,
         config: dict[str, Any] | None = None,
+        path: Path | None = None,
     ) -> None:
         self._network = network
         self.codec = codec
         self.labels = list(labels)
         self.precision = precision
+        self.path = path and path.absolute()
         self.config = config or {}
         """The settings of the run that trained it."""
 
@@ -95,6 +97,10 @@ class Model:
             )
         return self._network
 
+    def require_unconditional(self, use: str) -> None:
+        if self.labels and self.config.get("model", {}).get("label_dropout") == 0:
+            raise UserError(f"{use} needs a model that has seen rows without labels, and model.label_dropout was 0.")
+
     def encode(self, value: Any) -> Tensor:
         """(length,) tokens of a string, an image, a waveform, or the Path of a file."""
         return self.codec.encode(value)
@@ -112,6 +118,8 @@ class Model:
         labels, mels = as_list(label), as_list(mel)
         if any(len(given) not in (0, 1, len(tokens)) for given in (labels, mels)):
             raise UserError(f"Give one label or mel, or one for each of the {len(tokens)} rows.")
+        if not labels:
+            self.require_unconditional("Scoring without a label")
         if bool(mels) != bool(self.codec.domain.mels):
             raise UserError("A vocoder needs mel=, and other models don't take it.")
         frames = [cast("AudioCodec", self.codec).frames(value)[0] for value in mels]
@@ -120,7 +128,10 @@ class Model:
         return scoring.log_probs(self.network, Corpus.of(list(tokens), condition))
 
     def _checked(self, tokens: Tensor, axes: int) -> Tensor:
-        tokens, domain = torch.as_tensor(tokens).cpu(), self.codec.domain
+        try:
+            tokens, domain = torch.as_tensor(tokens).cpu(), self.codec.domain
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError("Tokens must be a tensor of integers, such as encode(value)[None] gives.") from None
         if tokens.ndim != axes or (tokens.is_floating_point() and tokens.numel()):
             shape = "(batch, length)" if axes == 2 else "(length,)"
             raise UserError(f"Tokens must be integers of shape {shape}, not {tokens.dtype} of {tuple(tokens.shape)}.")
@@ -147,6 +158,8 @@ class Model:
     def prepare(self, options: dict[str, Any]) -> tuple[Request, Sampler]:
         """Check `options` and set up their rows, without drawing anything."""
         parsed = SampleOptions.parse(options)
+        if parsed.guided:
+            self.require_unconditional("guidance")
         engine = choose_engine(parsed.engine, self.network)
         request = Request.of(parsed, self.network, self.codec, self.labels)
         return request, Sampler(self.network, engine, parsed, request.seed, self.precision, parsed.batch_size)

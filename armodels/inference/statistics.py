@@ -14,13 +14,13 @@ SHORTEST_BLOCK = 64
 CHUNK = 1 << 22
 
 
-def standard_error(nats: np.ndarray, corpus: Corpus, skip: int) -> tuple[float | None, str]:
+def standard_error(nats: np.ndarray, corpus: Corpus, skip: int, images: bool = False) -> tuple[float | None, str]:
     """Of the mean nats a token, and the units taken as independent. `skip` tokens of each document aren't counted.
 
     Neighbouring tokens are far from independent, so the units are documents or, where those are few, long blocks.
     """
     starts, units = corpus.offsets[:-1], "documents"
-    if len(corpus) < FEWEST_DOCUMENTS and len(set(corpus.lengths.tolist())) + (len(corpus) == 1) > 1:
+    if len(corpus) < FEWEST_DOCUMENTS and not images:
         block = max(SHORTEST_BLOCK, len(nats) // BLOCKS)
         starts, units = np.union1d(starts, np.arange(0, len(nats), block)), f"blocks of {block:,} tokens"
     starts = np.unique(starts[starts < len(nats)])
@@ -45,7 +45,7 @@ def baseline(corpus: Corpus, domain: Domain) -> tuple[str, float]:
         context = np.where(along < lag, domain.vocab, corpus.tokens[np.maximum(places - lag, 0)].astype(np.int64))
         pairs = (context * domain.vocab + corpus.tokens[places])[along >= domain.first_given]
         keys, owner = np.unique(np.concatenate([keys, pairs]), return_inverse=True)
-        counts = np.bincount(owner, np.concatenate([counts, np.ones(len(pairs))]))
+        counts = np.bincount(owner, np.concatenate([counts, np.ones(len(pairs))])).astype(np.float64)
     singles = np.bincount(keys % domain.vocab, counts)
     totals = {
         "adaptive unigram": _adaptive_nats(singles, singles.sum(keepdims=True), domain.vocab),

@@ -77,12 +77,11 @@ def conclude(job: Job, facts: Figures) -> None:
 
 
 def suggest(job: Job, facts: Figures) -> None:
-    codec, data, run = job.prepared.codec, job.settings.data, job.folder.path
+    codec, run = job.prepared.codec, job.folder.path
     if job.prepared.network is not None:
         more = {"mel": "CLIP.wav"} if codec.domain.mels else {"n": 16} if codec.kind == "image" else {}
         print(f"Sample more:   {command('sample', checkpoint=run, **more)}")
     else:
-        same: dict[str, object] = {"data.path": data.path} if data.path else {"data": data.name}
-        print(f"Train a prior: {command('train', model='vq_transformer', **{'model.tokenizer': run}, **same)}")
+        print(f"Train a prior: {command('train', model='vq_transformer', **{'model.tokenizer': run})}")
     if facts["steps"]:
         print(f"Train longer:  {command('train', resume=run, **{'trainer.max_steps': 4 * facts['steps']})}", flush=True)

@@ -103,13 +103,15 @@ def _resume(learner: Learner, state: dict[str, Any], fresh: Record) -> Record:
         asked.warm_from = asked.planned_at = learner.step
     if extended or learner.settings.compile != "auto":
         record.compiled = fresh.compiled
+    if learner.settings.trainer.limit_val_batches and fresh.validation_tokens != record.validation_tokens:
+        raise UserError("trainer.limit_val_batches can't be changed when resuming: the losses wouldn't compare.")
     return record
 
 
 def _fit(job: Job, learner: Learner, record: Record) -> None:
     settings, world, folder, tracker = job.settings, job.world, job.folder, job.tracker
-    metrics = MetricsFile(folder, learner.step or -1) if world.leads else None
     sampled_at = record.seconds
+    metrics: MetricsFile | None = None
 
     def watch(row: Figures | None) -> None:
         nonlocal sampled_at
@@ -127,7 +129,11 @@ def _fit(job: Job, learner: Learner, record: Record) -> None:
     supervisor = Supervisor(learner, record, folder, job.prepared.labels, job.config(), watch)
     shown = world.leads and settings.trainer.enable_progress_bar
     with lightning.quiet(), progress(learner.schedule, learner.step, record.seconds, shown) as show:
-        lightning.make_trainer(settings.trainer, world, folder.path, [supervisor]).fit(learner)
+        trainer = lightning.make_trainer(settings.trainer, world, folder.path, [supervisor])
+        if world.leads:
+            metrics = MetricsFile(folder, learner.step or -1)
+            (folder.path / "summary.json").unlink(missing_ok=True)  # an extended run is unfinished again
+        trainer.fit(learner)
     if supervisor.stopped_by:
         whole = folder.path.parent if job.time_share < 1 and folder.path.name == TOKENIZER else folder.path
         message = f"Stopped and saved at step {learner.step:,}. To go on: {conclusion.command('train', resume=whole)}"

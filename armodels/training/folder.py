@@ -83,9 +83,15 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, float]]:
         path = self.path / "metrics.csv"
-        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+        lines = read_text(path).splitlines(keepends=True) if path.exists() else []
         rows = csv.DictReader(line for line in lines if line.endswith("\n"))  # a kill can leave half a line
-        return [{name: float(value) for name, value in row.items() if value} for row in rows]
+        try:
+            return [
+                {"step": float(row["step"])} | {name: float(value) for name, value in row.items() if value}
+                for row in rows
+            ]
+        except (KeyError, ValueError, TypeError):
+            raise UserError(f"{path} isn't as armodels wrote it. Move it away, and a new one is begun.") from None
 
 
 class MetricsFile:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from armodels.datasets.splits import fingerprints
 from armodels.training.folder import RunFolder
-from armodels.training.preparation import Prepared, fingerprints
+from armodels.training.preparation import Prepared
 from armodels.training.settings import Settings
 from armodels.training.tracking import Tracker
 from armodels.training.world import World

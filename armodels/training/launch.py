@@ -72,7 +72,7 @@ def _claim(settings: Settings, resumed: RunFolder | None, stack: ExitStack) -> R
         def tidy(kind: type[BaseException] | None, *_: object) -> None:
             """A run refused before its first step gives its folder back, so the corrected command can use it."""
             started = any(folder.path.glob("**/metrics.csv")) or any(folder.path.glob("**/*.ckpt"))
-            if kind is not None and issubclass(kind, UserError) and not started:
+            if kind is not None and issubclass(kind, Exception) and not started:
                 for made in ("wandb", TOKENIZER):
                     shutil.rmtree(folder.path / made, ignore_errors=True)
                 for made in ("config.yaml", ".lock"):
@@ -101,7 +101,10 @@ def _supervise(settings: Settings, folder: RunFolder, devices: int) -> None:
         print(values, file=worker.stdin, flush=True)
         workers.append(worker)
 
+    received = []
+
     def forward(number: int, frame: object) -> None:
+        received.append(number)
         for worker in workers:
             worker.send_signal(number)
 
@@ -116,6 +119,8 @@ def _supervise(settings: Settings, folder: RunFolder, devices: int) -> None:
             time.sleep(0.05)
         with suppress(subprocess.TimeoutExpired):  # rank 0 may still be saying what went wrong
             statuses.insert(0, workers[0].wait(GRACE_SECONDS))
+    if received:
+        raise WorkersFailed(128 + received[0])
     if status := next(filter(None, statuses), 0):
         if status < 0:
             raise UserError(

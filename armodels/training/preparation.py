@@ -14,12 +14,13 @@ from armodels.codecs.vq import VQCodec
 from armodels.core.errors import UserError
 from armodels.core.network import Network
 from armodels.datasets import fitting
-from armodels.datasets.cache import Purpose, encoded, fingerprint
+from armodels.datasets.cache import Purpose, encoded
 from armodels.datasets.corpus import Corpus
 from armodels.datasets.items import Found
 from armodels.datasets.splits import check_readable, find_splits
 from armodels.inference import checkpoint
 from armodels.inference.checkpoint import Checkpoint
+from armodels.models.transformer import Transformer
 from armodels.models.vqvae import VQVAEConfig
 from armodels.training.folder import TOKENIZER, RunFolder
 from armodels.training.settings import Settings
@@ -37,10 +38,6 @@ class Prepared:
     train: Corpus
     validation: Corpus
     """Both are in the codec's tokens or, for a VQ-VAE, in its signal's."""
-
-
-def fingerprints(found: Found) -> dict[str, str]:
-    return {split: fingerprint(items) for split, items in found.splits.items()}
 
 
 def find_data(settings: Settings) -> Found:
@@ -115,14 +112,22 @@ def new_network(settings: Settings, codec: Codec, labels: list[str], start: Chec
     family = settings.family
     if family.network is None:
         return None
-    network = models.build(
-        family.network, family.network_options(settings.model_options), replace(codec.domain, labels=len(labels))
-    )
+    domain = replace(codec.domain, labels=len(labels))
+    try:
+        network = models.build(family.network, family.network_options(settings.model_options), domain)
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        raise UserError(
+            "This model is too large for this machine's memory. `armodels check` prints its size."
+        ) from None
     if start is not None and start.network is not None:
         weights = start.network.state_dict()
         if labels != start.labels:  # other classes start afresh
             fresh = {name: weight for name, weight in network.state_dict().items() if name.startswith("labels.")}
             weights = {name: weight for name, weight in weights.items() if not name.startswith("labels.")} | fresh
+        if isinstance(network, Transformer) and "positions.weight" in weights:  # a context can always be shortened
+            weights["positions.weight"] = weights["positions.weight"][: network.context]
         try:
             network.load_state_dict(weights)
         except RuntimeError:

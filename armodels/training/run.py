@@ -7,6 +7,8 @@ import torch
 
 from armodels.core.errors import UserError
 from armodels.datasets.items import Found
+from armodels.datasets.settings import MOVABLE
+from armodels.datasets.splits import fingerprints
 from armodels.inference import checkpoint
 from armodels.inference.checkpoint import Checkpoint
 from armodels.inference.figures import Figures
@@ -18,7 +20,7 @@ from armodels.training.families import PriorOptions
 from armodels.training.folder import TOKENIZER, MetricsFile, RunFolder
 from armodels.training.job import Job
 from armodels.training.objectives import Likelihood
-from armodels.training.preparation import find_data, fingerprints, label_names, prepare
+from armodels.training.preparation import find_data, label_names, prepare
 from armodels.training.settings import Settings
 from armodels.training.tracking import Tracker, tracking
 from armodels.training.world import World
@@ -54,10 +56,7 @@ def _vqvae_settings(settings: Settings, folder: RunFolder) -> Settings:
 
 def _stage(settings: Settings, folder: RunFolder, world: World, found: Found, share: float) -> tuple[Job, Figures]:
     resumed = checkpoint.read(folder.checkpoint("last")) if folder.checkpoint("last").exists() else None
-    if resumed is not None:
-        before, now = resumed.config["fingerprints"], fingerprints(found)
-        if any(before[split] != now[split] for split in ("train", "validation")):
-            raise UserError(f"{found.where} has changed since this run began, so it can't be resumed. Use init=.")
+    world.once(lambda: _check_resumable(settings, folder, found, resumed))
     prepared = prepare(settings, found, world, resumed, folder)
     state = resumed.training if resumed else None
     run_id = state["record"]["tracking_id"] if state else secrets.token_hex(6)
@@ -71,6 +70,23 @@ def _stage(settings: Settings, folder: RunFolder, world: World, found: Found, sh
         facts = world.once(lambda: _count(job)) if isinstance(prepared.network, NGram) else descend(job, state, run_id)
         world.once(lambda: conclusion.conclude(job, facts))
     return job, facts
+
+
+def _check_resumable(settings: Settings, folder: RunFolder, found: Found, resumed: Checkpoint | None) -> None:
+    if resumed is None:  # fine for a run that was killed before its first save, which starts again
+        validations = sum("val/loss" in row and row["step"] > 0 for row in folder.read_metrics())
+        if validations > 1 or (folder.path / "summary.json").exists():
+            raise UserError(f"{folder.path} has no last.ckpt to resume from. To train on from its best, use init=.")
+        return
+    before, now = resumed.config["fingerprints"], fingerprints(found)
+    compared = ["train", "validation"] + ["labels"] * bool(resumed.labels)
+    if any(before[name] != now[name] for name in compared):
+        raise UserError(f"{found.where} has changed since this run began, so it can't be resumed. Use init=.")
+    # A later release may have more options than the checkpoint knew, so both go through today's classes.
+    saved = Settings.parse({name: resumed.config[name] for name in Settings.model_fields if name in resumed.config})
+    was, current = (each.completed().model_dump(exclude={"data": MOVABLE}) for each in (saved, settings))
+    if edited := [name for name in ("model", "data", "optim", "seed") if was[name] != current[name]]:
+        raise UserError(f"'{edited[0]}' in {folder.path / 'config.yaml'} isn't what this run began with. Use init=.")
 
 
 def _count(job: Job) -> Figures:

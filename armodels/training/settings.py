@@ -16,7 +16,12 @@ DEFAULT_EPOCHS = 40
 
 def _seconds(time: Any) -> Any:
     """Lightning's DD:HH:MM:SS and {minutes: 10}, or 10m, or seconds."""
-    if isinstance(time, dict) and time.keys() <= {"seconds", "minutes", "hours", "days"}:
+    units = {"seconds", "minutes", "hours", "days"}
+    if (
+        isinstance(time, dict)
+        and time.keys() <= units
+        and all(isinstance(count, int | float) for count in time.values())
+    ):
         return sum(SECONDS[name[0]] * count for name, count in time.items())
     if not isinstance(time, str):
         return time.total_seconds() if hasattr(time, "total_seconds") else time
@@ -109,7 +114,7 @@ class Settings(Options):
 
     @property
     def family(self) -> Family:
-        return family_of(self.model.get("name", ""))
+        return family_of(str(self.model.get("name")))
 
     @property
     def model_options(self) -> Any:
@@ -118,7 +123,7 @@ class Settings(Options):
     def completed(self) -> "Settings":
         """With the model's options checked, and its defaults written in."""
         return self.model_copy(
-            update={"model": {"name": self.model["name"], **self.model_options.model_dump(mode="json")}}
+            update={"model": {"name": self.model.get("name"), **self.model_options.model_dump(mode="json")}}
         )
 
     def changed(self, **groups: Any) -> "Settings":

@@ -91,10 +91,9 @@ class Supervisor(pl.Callback):
         self.watch(row)  # before saving, so that metrics.csv never lags the checkpoint
         if validating or overdue or stop_signal:
             self._save_last()
-        if step >= learner.schedule.last_step:
-            trainer.should_stop = True
-        elif stop_signal:
-            self.stopped_by, trainer.should_stop = stop_signal, True
+        finished = step >= learner.schedule.last_step
+        self.stopped_by = stop_signal or (self._agree()[0] if finished else 0)  # one may have come while saving
+        trainer.should_stop = finished or bool(self.stopped_by)
 
     def _agree(self) -> tuple[int, bool]:
         """Share signals, and rank 0's clock: whether a save is overdue, and how many steps the time budget holds."""
