@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import pytest
@@ -21,7 +22,7 @@ from armodels.sampling import controls
 from armodels.sampling.device import full_float32
 from armodels.sampling.engine import CachedEngine
 from armodels.sampling.graph import GraphEngine
-from armodels.sampling.rehearsal import NotReplayable, NoWaiting, no_waiting
+from armodels.sampling.rehearsal import NotReplayable, NoWaiting, no_waiting, static_step
 
 
 @pytest.fixture(autouse=True)
@@ -212,6 +213,20 @@ def test_a_hook_sees_every_step():
     network.embedding.register_forward_hook(lambda *_: calls.append(1))
     drawn(GraphEngine, job)
     assert len(calls) == 9
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if ZOO[name][0] != "ngram"])
+def test_a_step_stays_on_the_networks_device(name, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which the meta device lacks
+    network = random_network(name).to("meta")
+    job = job_for(network, (2,), 6, {})
+    with job.on_device():
+        engine = CachedEngine(job)
+        engine.predict(None)
+        token, clock = engine.prefix[:, 0], engine.prefix.new_zeros(())
+        for phase in {network.phase(position) for position in range(1, 20)} - {None}:
+            with no_waiting(network.device):
+                assert static_step(network, token, engine.cache, clock, phase).params.is_meta
 
 
 def test_work_on_another_device_is_refused():

@@ -16,6 +16,7 @@ import pytest
 import torch
 from test_gpu_checks import CASES, CONTROLS, case_job, drawn, holds_to_the_step, job_for, network_named
 from text_zoo import own, random_model
+from torch.utils._pytree import tree_leaves
 
 from armodels import UserError, models
 from armodels.core.domain import Domain
@@ -23,6 +24,7 @@ from armodels.kernels.gpu import feed
 from armodels.sampling import choice, first_use, fused_gpu
 from armodels.sampling.engine import CachedEngine
 from armodels.sampling.fused_gpu import FusedGpuEngine, UncheckedEngine
+from armodels.sampling.rehearsal import NoWaiting
 
 pytestmark = [pytest.mark.skipif(not find_spec("triton"), reason="needs Triton"), pytest.mark.xdist_group("triton")]
 
@@ -34,6 +36,10 @@ def prepare(interpret, cache):
     os.environ.update(TRITON_INTERPRET=str(int(interpret)), TRITON_CACHE_DIR=cache)
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about infinities in lanes that are masked
     fused_gpu.device_refusal = lambda device: None
+    if interpret:
+        from test_triton_watch import watch_the_interpreter
+
+        watch_the_interpreter()
 
 
 def call(name, arguments):
@@ -153,6 +159,41 @@ def test_tiles_shrink_until_the_device_takes_them(monkeypatch):
 
     monkeypatch.setattr(gated.sample, "run", cramped)
     holds_to_the_step(UncheckedEngine, job_for(network_named("vocoder", "cpu"), (0,), 3, {}))
+
+
+@interpreted
+def test_a_missing_barrier_is_noticed(monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder
+
+    monkeypatch.setattr(interpreter_builder, "create_barrier", lambda: None)
+    with pytest.raises(Exception, match="no barrier"):
+        drawn(UncheckedEngine, job_for(network_named("vocoder", "cpu"), (0,), 1, {}))
+
+
+@pytest.mark.parametrize(("shortened", "named"), [(True, "outside"), (False, "another program")])
+@interpreted
+def test_a_stray_access_is_noticed(shortened, named):
+    from armodels.kernels.gpu import blocks
+
+    inputs, table, x = torch.zeros(2, 1, dtype=torch.long), torch.zeros(4), torch.zeros(7 if shortened else 8)
+    with pytest.raises(Exception, match=named):
+        blocks.embed[(2,)](inputs, table if shortened else x[4:], None, None, x, inputs, 1, 1, 4, 4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "image_codes", "vocoder", "pixelcnn_mixture"])
+@compiled
+def test_every_tensor_is_on_the_networks_device_and_contiguous(name, monkeypatch):
+    from triton.runtime.jit import JITFunction
+
+    launched, network = [], network_named(name, "meta")
+    monkeypatch.setattr(JITFunction, "run", lambda _, *arguments, **options: launched.extend(tree_leaves(arguments)))
+    job, kind = job_for(network, (17, 17), 30, {}), fused_gpu.runner_for(network)
+    with job.on_device():
+        runner, inputs = kind(network, kind.pack(network, 16), 2, 1, True, job.length), job.network_inputs()
+        with NoWaiting(network.device):
+            runner.begin(network, *inputs)
+            runner.run(network, 4, None)
+    assert {(part.device.type, part.is_contiguous()) for part in launched if torch.is_tensor(part)} == {("meta", True)}
 
 
 @interpreted

@@ -44,9 +44,12 @@ def compare(engine: type[Engine], job: Job) -> None:
     if (tokens >= job.network.domain.vocab).any():
         raise KernelMismatch(job, "a token is outside the vocabulary")
     CachedEngine(replace(job, length=job.start + steps)).advance(noise, tokens, expected)
-    gap = (found - expected).abs().max().item()
+    pair = torch.stack([found, expected])
+    if job.network.head.family is Categorical:  # an offset means nothing, and GPT-2's would hide any error
+        pair -= pair.mean(-1, keepdim=True)
+    gap = (pair[0] - pair[1]).abs().max().item()
     # Guidance multiplies the errors of both its streams.
-    allowed = TOLERANCE[job.precision] * max(1, expected.abs().max().item()) * max(1, job.controls.guidance**0.5)
+    allowed = TOLERANCE[job.precision] * max(1, pair[1].abs().max().item()) * max(1, job.controls.guidance**0.5)
     if not gap <= allowed:
         raise KernelMismatch(job, f"a distribution's parameters are off by {gap:.1e}")
     with job.on_device():

@@ -1,0 +1,1 @@
+"""The measurements of `benchmarks/gpu.py`. Each yields (name, figure) pairs."""
