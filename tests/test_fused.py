@@ -15,7 +15,7 @@ from zoo import ZOO, random_network, subject
 from armodels import UserError, models
 from armodels.conformance.subject import random_condition, randomise
 from armodels.core.domain import Domain
-from armodels.kernels.cpu import team, threads, transformer, wavenet
+from armodels.kernels.cpu import attention, team, threads, transformer, wavenet
 from armodels.models.wavenet import WaveNet
 from armodels.sampling import loop
 from armodels.sampling.choice import choose_engine
@@ -28,6 +28,13 @@ from armodels.sampling.precision import rounded
 FUSED = [name for name, (network, _, _) in ZOO.items() if network in ("transformer", "pixelcnn", "wavenet")]
 FAMILIES = ["gpt2", "pixelcnn_mixture", "vocoder"]
 WIDTHS = st.sampled_from([1, 2, 7, 16, 31, 33, 64, 65, 130])  # around a vector's width, and a panel's
+
+
+@pytest.fixture(autouse=True, scope="module")
+def helpers_never_rest():
+    """Or a busy machine would leave teams untested."""
+    with mock.patch.multiple(team, REST_SECONDS=0, _resting_until={}):
+        yield
 
 
 def run(job, chunk=1000):
@@ -80,6 +87,7 @@ def check_any_request(data, name, options, domain):
         mock.patch.object(threads, "available", return_value=data.draw(st.integers(1, 3))),
         mock.patch.multiple(transformer, CALL_WORK=work),
         mock.patch.multiple(team, SHARE_WORK=1),
+        mock.patch.multiple(attention, LARGE=1 << 16),
         mock.patch.multiple(wavenet, CALL_WORK=work),
     ):
         job = Job(network, prompts, length, random_condition(domain, rows, length), controls, precision)

@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from armodels.kernels.cpu import compiler, threads
+from armodels.kernels.cpu import compiler, team, threads
 
 PART = """
 from compiler import routine
@@ -96,6 +98,21 @@ def test_products_are_right_with_fewer_and_narrower_registers(features, tmp_path
         pytest.skip("this CPU can't run AVX2")
     (script := tmp_path / "products.py").write_text(PRODUCTS)
     python(script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
+
+
+def test_a_helper_without_a_core_sits_out(monkeypatch):
+    monkeypatch.setattr(team, "_resting_until", {})
+    monkeypatch.setattr(team, "REST_SECONDS", 1000)
+    monkeypatch.setattr(threads, "submit", lambda work: work() or mock.Mock())
+    members = []
+
+    def starved(board, member):
+        members.append(member)
+        time.sleep(0.05)
+
+    team.together(starved, (), 2)
+    team.together(starved, (), 2)
+    assert members == [1, 0, 0]
 
 
 def test_ctrl_c_stops_the_other_threads_too():

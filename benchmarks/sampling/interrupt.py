@@ -38,4 +38,5 @@ def interrupt(_: Namespace) -> Iterator[Row]:
     for model, options in requests:
         model.sample(length=1)
         delays += [delay(partial(model.sample, **options), after) for after in (0.3, 0.7, 1.1)]
-    yield Row("Ctrl-C, the slowest of nine large requests", "s", 1 / max(delays), "the limit", {"": 1.0}, 1)
+    notes = {f"request {number}, seconds": seconds for number, seconds in enumerate(delays)}
+    yield Row("Ctrl-C, the slowest of nine large requests", "s", 1 / max(delays), "the limit", {"": 1.0}, 1, notes)

@@ -1,6 +1,8 @@
 """Attention over a cache that is laid out in panels, so that both of its products are the matrix primitive's."""
 
-from typing import NamedTuple
+import math
+import mmap
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -9,8 +11,9 @@ from armodels.kernels.cpu.maths import ONE, ZERO, copy, exp, f32, largest, total
 from armodels.kernels.cpu.matrix import SET, address, aligned, multiply_panel, padded
 from armodels.kernels.cpu.tile import PANEL, TILE_ROWS
 
+LARGE = 1 << 27  # bytes
 UNSCALED = np.repeat(np.array([1, 0], np.float32), PANEL)
-FP32 = np.int64(32)
+FP32 = cast(int, np.int64(32))
 
 
 class Heads(NamedTuple):
@@ -35,11 +38,19 @@ class Memory(NamedTuple):
     """(shares, TILE_ROWS, padded slots)"""
 
 
+def on_demand(*shape: int) -> np.ndarray:
+    """Zeros that take memory as they are written. NumPy's huge pages would take it all in the first, long, call."""
+    size = 4 * math.prod(shape)
+    if size < LARGE:
+        return aligned(*shape)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.float32).reshape(shape)
+
+
 def new_memory(heads: Heads, rows: int, slots: int, shares: int) -> Memory:
     groups = (len(heads.gains), rows * heads.keys)
     return Memory(
-        keys=aligned(*groups, padded(slots) // PANEL, heads.size, PANEL),
-        values=aligned(*groups, padded(heads.size) // PANEL, slots, PANEL),
+        keys=on_demand(*groups, padded(slots) // PANEL, heads.size, PANEL),
+        values=on_demand(*groups, padded(heads.size) // PANEL, slots, PANEL),
         queries=aligned(shares, TILE_ROWS, padded(heads.size)),
         scores=aligned(shares, TILE_ROWS, padded(slots)),
     )

@@ -5,6 +5,7 @@ helper that is asleep is not waited for. When it wakes, it finds those stages do
 """
 
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,7 +23,10 @@ from armodels.kernels.cpu.matrix import address, aligned
 DONE = -1
 SHARE_WORK = 1 << 16  # multiplications that take longer than handing them over
 PATIENCE = 2000  # looks at an unfinished share before offering the core to whoever holds it
+LOST_SECONDS, REST_SECONDS = 0.005, 0.3
 YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
+
+_resting_until: dict[int, float] = {}
 
 
 def team_size(threads: int, parts: int, work: int) -> int:
@@ -30,11 +34,25 @@ def team_size(threads: int, parts: int, work: int) -> int:
     return max(1, min(threads, parts, work // SHARE_WORK))
 
 
+def _help(work: Callable[[], None], member: int) -> None:
+    """A helper that loses its core in the middle of a share does hold the others up, so it then sits out a while."""
+    began, used = time.perf_counter(), time.thread_time()
+    work()
+    elapsed = time.perf_counter() - began
+    if elapsed - (time.thread_time() - used) > max(LOST_SECONDS, elapsed / 3):
+        _resting_until[member] = time.perf_counter() + REST_SECONDS
+
+
 def together(kernel: Callable[..., None], arguments: tuple[Any, ...], members: int) -> None:
     """Run `kernel(*arguments, board, member)` on this thread, as member 0, and on any of the others that turn up."""
     # For each share, on cache lines of its own: 2 x stage - 1 once it is claimed, and 2 x stage once it is finished.
     board = aligned(members, 16, dtype=np.int64)
-    helpers = [threads.submit(partial(kernel, *arguments, board, member)) for member in range(1, members)]
+    now = time.perf_counter()
+    helpers = [
+        threads.submit(partial(_help, partial(kernel, *arguments, board, member), member))
+        for member in range(1, members)
+        if _resting_until.get(member, now) <= now
+    ]
     try:
         kernel(*arguments, board, 0)
     finally:
