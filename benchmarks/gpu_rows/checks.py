@@ -56,8 +56,8 @@ def parity(arguments: Namespace) -> Figures:
     for name, rows, length in [*cases, ("PixelCNN", 17, 0)]:
         try:
             yield from agreement(name, ours.MODELS[name](shapes).network, rows, length)
-        except (AssertionError, armodels.UserError) as failure:
-            failures.append(str(failure))
+        except Exception as failure:  # the other networks are still worth checking
+            failures.append(f"{name}: {failure!r}")
     if failures:
         raise AssertionError("; ".join(failures))
 

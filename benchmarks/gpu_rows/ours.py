@@ -7,9 +7,11 @@ import time
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 
@@ -36,6 +38,10 @@ def text_model(shapes: Shapes, size: str = "124M") -> Model:
 
 
 def audio_model(shapes: Shapes) -> Model:
+    try:
+        import_module("soundfile")
+    except (ImportError, OSError):  # the codec imports it for reading files, and none is read here
+        sys.modules["soundfile"] = Mock()
     from armodels.codecs.audio import AudioCodec
 
     return placed(shapes, "wavenet", shapes.wavenet, AudioCodec(16_000))
