@@ -1,11 +1,10 @@
 # @package _global_
-# Aims at the loss of nanoGPT's GPU recipe, 1.4697 nats a character. It has not been run on a GPU.
+# Aims at 1.40 nats a character in two minutes on one GPU. It has not been run on one.
 defaults:
   - override /data: tinyshakespeare
   - override /model: transformer
 
-model: {layers: 4, width: 256, heads: 4, context: 256, dropout: 0.1}
+model: {layers: 6, width: 256, heads: 4, context: 256, dropout: 0.2}
 data: {batch_size: 64}
 optim: {lr: 6.0e-3, weight_decay: 0.5}
-trainer: {max_steps: 900}
-compile: false
+trainer: {max_steps: 2000, max_time: 100s}

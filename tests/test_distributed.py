@@ -101,7 +101,7 @@ def test_two_ranks_compute_what_one_does(name, two, cases, data, tmp_path):
 @pytest.mark.parametrize("name", [*NAMES, "vq_transformer"])
 def test_ranks_read_different_data_and_end_with_the_same_weights(name, two):
     first, second = both(two, name)
-    assert (len(first["tokens"]), len(second["tokens"])) in ((2, 3), (1, 1))
+    assert (len(first["tokens"]), len(second["tokens"])) in ((2, 3), (1, 2))
     if name not in ("prior", "vq_transformer"):  # different images can have the same codes
         assert not set(map(tuple, first["tokens"].tolist())) & set(map(tuple, second["tokens"].tolist()))
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)

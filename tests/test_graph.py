@@ -15,11 +15,11 @@ from armodels import UserError
 from armodels.conformance.probes import engine_gap
 from armodels.conformance.subject import probe_length, randomise
 from armodels.core.condition import UNCONDITIONAL
+from armodels.core.float32 import full_float32
 from armodels.core.heads import LinearHead
 from armodels.core.network import Cache, SequenceNetwork, put, take
 from armodels.kernels.gpu import feed, graphs
 from armodels.sampling import controls
-from armodels.sampling.device import full_float32
 from armodels.sampling.engine import CachedEngine
 from armodels.sampling.graph import GraphEngine
 from armodels.sampling.rehearsal import NotReplayable, NoWaiting, no_waiting, static_step
@@ -65,7 +65,7 @@ def test_top_p_over_a_large_vocabulary_does_not_wait(tapes):
     network = random_network("wavenet")
     network.head.output[0] = nn.Linear(12, 2 * controls.SHORTLIST)
     network.head.vocab = network.head.size = 2 * controls.SHORTLIST
-    network.levels = torch.randn(network.head.vocab + 1, 2)
+    network.levels = nn.Embedding(network.head.vocab + 1, network.levels.width)
     job = job_for(network, (0,), 8, {"top_p": 0.9})
     assert drawn(GraphEngine, job)[0].equal(drawn(CachedEngine, job)[0]) and tapes[0].replays
 
@@ -244,7 +244,8 @@ def test_running_out_of_memory_names_the_option(engine, prompts, named):
         drawn(engine, job_for(Own(exhaust), prompts, 4, {}))
 
 
-def test_tf32_is_off_only_while_sampling():
-    with full_float32():
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_tf32_is_off_only_while_sampling_or_scoring():
+    with full_float32(torch.device("cuda")):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert torch.backends.cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "highest"

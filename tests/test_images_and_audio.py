@@ -130,6 +130,7 @@ def test_a_vocoder_reads_a_clip_or_a_spectrogram(data, tmp_path, cli):
 
 
 def test_long_audio_streams_to_disk_unchanged(trained, cli, tmp_path, monkeypatch):
+    trained("wavenet")
     monkeypatch.setattr(sampling, "HELD_TOKENS", 100)
     monkeypatch.setattr(Model, "collect", None)  # which is what would hold the whole clip
     cli("sample", f"checkpoint={trained('wavenet')}", "seconds=0.5", "n=2", "seed=5", f"out={tmp_path}/out")

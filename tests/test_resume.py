@@ -204,7 +204,7 @@ def test_a_signal_saves_a_run_on_two_ranks(number, strategy, data, tmp_path):
     with subprocess.Popen(
         tiny.argv("train", *words), stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as process:
-        while not (run / "metrics.csv").exists():
+        while not ((run / "metrics.csv").exists() and (run / "metrics.csv").stat().st_size):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.05)
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # Ctrl-C reaches the whole group

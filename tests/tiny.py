@@ -55,6 +55,10 @@ def make_data(root):
 def options(model, root, out, **changes):
     kind, own = OPTIONS[model]
     shared = {"data.batch_size": 4, "trainer.max_steps": 6, "trainer.precision": "32-true", "wandb.mode": "disabled"}
+    if "model__tokenizer" in changes:
+        own = TRANSFORMER
+    if changes.get("model__quantizer") == "fsq":
+        own = {key: value for key, value in own.items() if key != "model.codes"}
     chosen = {"data.path": root / kind, "out": out, "trainer.accelerator": "cpu", **shared, **own}
     return chosen | {key.replace("__", "."): value for key, value in changes.items()}
 

@@ -13,6 +13,7 @@ from armodels.inference import checkpoint
 from armodels.models.outside import absolute
 from armodels.training.families import family_of
 from armodels.training.folder import RunFolder
+from armodels.training.preparation import read_tokenizer
 from armodels.training.settings import Settings, merged
 
 LIMITS = ("max_steps", "max_time", "max_epochs")
@@ -105,8 +106,8 @@ def settings_of(values: dict[str, Any], own_data: bool) -> Settings:
     elif (tokenizer := values["model"].get("tokenizer")) and values["model"].get("name") == "vq_transformer":
         if "vqvae" in values["model"]:
             raise UserError("model.vqvae options don't apply with model.tokenizer, which is already trained.")
-        _origin.cache_clear()
-        values["data"] = _inherited(values["data"], _origin(str(tokenizer))["data"], own_data)
+        earlier = read_tokenizer(Path(str(tokenizer))).config["data"]
+        values["data"] = _inherited(values["data"], earlier, own_data)
     for own in (values["model"], values["model"].get("vqvae")):
         if isinstance(own, dict) and own.get("quantizer") == "fsq" and "codes" in own and not source:
             raise UserError("codes is for quantizer=ema. With fsq, the product of levels is the number of codes.")

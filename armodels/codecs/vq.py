@@ -11,6 +11,7 @@ from torch import Tensor
 from armodels.codecs.base import Codec, Decoder, GridDecoder, Kind
 from armodels.core.domain import Domain
 from armodels.core.errors import UserError
+from armodels.core.float32 import full_float32
 from armodels.models.vqvae import VQVAE, VQVAEConfig
 
 if TYPE_CHECKING:
@@ -120,7 +121,8 @@ class VQCodec(Codec):
         block = BATCH_VALUES // self.factor
         for start in range(0, x.shape[-1] // unit_in, block):
             lead = min(start, margin)
-            result = apply(x[..., (start - lead) * unit_in : (start + block + margin) * unit_in].to(device))
+            with full_float32(device):
+                result = apply(x[..., (start - lead) * unit_in : (start + block + margin) * unit_in].to(device))
             parts.append(result[..., lead * unit_out : (lead + block) * unit_out].cpu())
         return torch.cat(parts, dim=-1) if parts else torch.zeros(len(x), 0, dtype=torch.long)
 

@@ -103,7 +103,7 @@ def engine_gap(engine: type[Engine], network: Network, prompts: Sequence[Tensor]
     return gap(expected, found).amax(0)
 
 
-def agreement(network: Network, row: Tensor) -> str:
+def agreement(network: Network, row: Tensor, scale: float = 1.0) -> str:
     """Every engine gives the full pass's distributions: from the start, and after prompts of unequal length."""
     single = copy.deepcopy(network).float() if network.dtype == torch.float64 else network
     first, length = int(network.domain.first_given), row.shape[1]
@@ -113,7 +113,7 @@ def agreement(network: Network, row: Tensor) -> str:
         early = min(length, first + NAIVE_STEPS) if engine is NaiveEngine else length
         for starts, stop in (((first, first), early), ((late, min(late + 2, length), late), length)):
             gaps = engine_gap(engine, served, [row[0, :start] for start in starts], stop)
-            if len(wrong := (gaps > TOLERANCE[served.dtype]).nonzero()):
+            if len(wrong := (gaps > scale * TOLERANCE[served.dtype]).nonzero()):
                 where = place(starts[0] + int(wrong[0]), network.domain)
                 raise Failure(f"{engine.name} differs from the full pass by {gaps[wrong[0]].item():.1e} at {where}")
     return f"{', '.join(engine.name for engine in engines_for(single))} match the full pass over {length:,} tokens"
@@ -128,7 +128,9 @@ def trained_engines(network: Network) -> str:
     large = sum(weight.numel() for weight in network.parameters()) > 2e7
     length = min(probe_length(network), 128 if large else network.domain.length or 2048)
     row = draw(network, torch.zeros(int(network.domain.first_given), dtype=torch.long), length, Controls())[0]
-    return agreement(network, row[None])
+    with torch.no_grad():  # rounding grows with the outputs, and trained ones can be in the hundreds
+        outputs = network(row[None], random_condition(network.domain, 1, length)).params
+    return agreement(network, row[None], max(1.0, outputs.nan_to_num(0, 0, 0).abs().max().item() / 4))
 
 
 def draw(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from armodels.core.float32 import full_float32
 from armodels.core.loss import token_nats
 from armodels.core.network import Network
 from armodels.datasets.corpus import Corpus
@@ -31,7 +32,7 @@ def batches(pieces: np.ndarray, device: torch.device, batch_size: int | None = N
 def scored(network: Network, corpus: Corpus, groups: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Each group of pieces with its (pieces, length) nats, which are zero where a token isn't counted."""
     for pieces in groups:
-        with torch.autocast(network.device.type, enabled=False):
+        with full_float32(network.device):
             nats = token_nats(network, collate(corpus, pieces, network).to(network.device))
         yield pieces, nats.cpu()
 

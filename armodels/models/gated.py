@@ -23,6 +23,7 @@ from armodels.core.network import Position, put, take
 from armodels.core.options import Options
 
 MAX_CATEGORIES = 4096
+LEARNED_FEATURES = 12
 
 
 class GatedConfig(Options):
@@ -43,6 +44,32 @@ class GatedConfig(Options):
             raise UserError(f"A categorical head over {domain.vocab:,} levels is too large. Use model.head=mixture.")
         kind = self.head or ("mixture" if wide or (channels > 1 and domain.vocab > 2) else "categorical")
         return ValueHead(self.skip_width, domain.vocab, channels, kind, self.mixtures)
+
+
+class Levels(nn.Module):
+    """Input features for each level of a signal: `fixed` ones, and some learned from zero.
+
+    The learned ones tell neighbours apart. Real data favours exact levels, as when a scan's white is always 253.
+    """
+
+    fixed: Tensor
+
+    def __init__(self, fixed: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("fixed", fixed, persistent=False)
+        self.learned = None
+        if 2 < len(fixed) <= MAX_CATEGORIES:
+            self.learned = nn.Embedding(len(fixed), LEARNED_FEATURES)
+            nn.init.zeros_(self.learned.weight)
+        self.width = fixed.shape[1] + (0 if self.learned is None else LEARNED_FEATURES)
+
+    @property
+    def table(self) -> Tensor:
+        """(levels, width)"""
+        return self.fixed if self.learned is None else torch.cat([self.fixed, self.learned.weight], dim=1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.table)
 
 
 def gate(x: Tensor) -> Tensor:

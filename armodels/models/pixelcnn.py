@@ -21,7 +21,7 @@ from armodels.core.distributions import Distribution
 from armodels.core.domain import Domain
 from armodels.core.masks import convolve_rows, shift
 from armodels.core.network import Cache, Network, Position, put, take
-from armodels.models.gated import GatedConfig, GatedStack, exchange, gate
+from armodels.models.gated import GatedConfig, GatedStack, Levels, exchange, gate
 
 NEW_ROW = -1  # the phase of a step that finishes a row
 
@@ -62,7 +62,6 @@ class PixelCNNCache(Cache):
 class PixelCNN(Network):
     Config = PixelCNNConfig
     config: PixelCNNConfig
-    levels: Tensor
 
     def __init__(self, config: PixelCNNConfig, domain: Domain) -> None:
         super().__init__(config, domain)
@@ -71,10 +70,9 @@ class PixelCNN(Network):
         width, dilations = config.width, config.layer_dilations
         # Black and white are often spikes, so they get features of their own. The 1 tells a pixel from the border.
         level = torch.linspace(-1, 1, domain.vocab, device="cpu")
-        levels = torch.stack([level, level == -1, level == 1, torch.ones_like(level)], dim=-1)
-        self.register_buffer("levels", levels, persistent=False)
-        self.embed_above = nn.Conv2d(4 * self.channels, width, (1, 3))
-        self.embed_left = nn.Linear(4 * self.channels, width, bias=False)
+        self.levels = Levels(torch.stack([level, level == -1, level == 1, torch.ones_like(level)], dim=-1))
+        self.embed_above = nn.Conv2d(self.levels.width * self.channels, width, (1, 3))
+        self.embed_left = nn.Linear(self.levels.width * self.channels, width, bias=False)
         self.labels = LabelEmbedding(domain.labels, config.layers * 4 * width) if domain.labels else None
         self.vertical = nn.ModuleList(nn.Conv2d(width, 2 * width, (2, 3)) for _ in dilations)
         self.links = nn.ModuleList(nn.Linear(width, 2 * width, bias=False) for _ in dilations)
@@ -84,11 +82,11 @@ class PixelCNN(Network):
     def _from_above(self, pixels: Tensor) -> Tensor:
         """The vertical stack's input for the rows just below `pixels` (batch, rows, columns, channels)."""
         assert self.embed_above.bias is not None
-        return convolve_rows(self.levels[pixels].flatten(-2), self.embed_above.weight, self.embed_above.bias, 1)
+        return convolve_rows(self.levels(pixels).flatten(-2), self.embed_above.weight, self.embed_above.bias, 1)
 
     def _from_left(self, pixels: Tensor) -> Tensor:
         """The horizontal stack's input for the places just right of `pixels` (..., channels)."""
-        return self.embed_left(self.levels[pixels].flatten(-2))
+        return self.embed_left(self.levels(pixels).flatten(-2))
 
     def _vertical(self, v: Tensor, condition: Condition, ring: Tensor | None = None, row: Position = 0) -> list[Tensor]:
         """For each layer, the (batch, rows, columns, 2 x width) bias on the horizontal gates.

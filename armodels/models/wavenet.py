@@ -19,7 +19,7 @@ from armodels.core.condition import UNCONDITIONAL, Condition, LabelEmbedding
 from armodels.core.domain import Domain
 from armodels.core.errors import UserError
 from armodels.core.network import Cache, Position, SequenceNetwork, take
-from armodels.models.gated import GatedConfig, GatedStack
+from armodels.models.gated import GatedConfig, GatedStack, Levels
 
 MU = 255
 
@@ -47,13 +47,12 @@ def level_features(domain: Domain) -> Tensor:
 class WaveNet(SequenceNetwork):
     Config = WaveNetConfig
     config: WaveNetConfig
-    levels: Tensor
 
     def __init__(self, config: WaveNetConfig, domain: Domain) -> None:
         super().__init__(config, domain)
         gates = config.layers * 2 * config.width
-        self.register_buffer("levels", level_features(domain), persistent=False)
-        self.embedding = nn.Linear(2, config.width)
+        self.levels = Levels(level_features(domain))
+        self.embedding = nn.Linear(self.levels.width, config.width)
         self.labels = LabelEmbedding(domain.labels, gates) if domain.labels else None
         self.frames = None
         if domain.mels:
@@ -96,7 +95,7 @@ class WaveNet(SequenceNetwork):
     def _trunk(self, inputs: Tensor, condition: Condition, ring: Tensor | None, start: Position) -> Tensor:
         batch, time = inputs.shape
         biases = self.frame_biases(condition, batch, start, start + time)
-        x = self.embedding(self.levels[inputs])
+        x = self.embedding(self.levels(inputs))
         return self.stack(x, None if biases is None else self._upsampled(biases, start, time), ring, start)
 
     def read(self, inputs: Tensor, condition: Condition) -> Tensor:

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 Made = TypeVar("Made")
@@ -13,20 +14,24 @@ SPOT_CHECKS = 16
 _kept: WeakKeyDictionary[nn.Module, tuple[Hashable, dict[Hashable, Any]]] = WeakKeyDictionary()
 
 
-def _stamp(tensor: Tensor) -> Hashable:
-    """PyTorch counts edits in place, but not those through `.data` or NumPy, so some values are compared as well."""
-    version = None if tensor.is_inference() else tensor._version
-    values = b""
-    if tensor.is_cpu and tensor.element_size() >= 4:
-        flat = tensor.detach().numpy().flat
-        values = flat[:: len(flat) // SPOT_CHECKS | 1].tobytes()
-    return tensor.data_ptr(), tensor.shape, version, values
+def _stamp(tensors: list[Tensor]) -> Hashable:
+    """PyTorch doesn't count edits through `.data`, NumPy or a fused optimiser, so some values are compared as well."""
+    marks = [(each.data_ptr(), each.shape, None if each.is_inference() else each._version) for each in tensors]
+    # NumPy's slices cost far less than PyTorch's, which matters to a short request.
+    spots = [_spots(each.detach().numpy().flat) for each in tensors if each.is_cpu and each.element_size() >= 4]
+    if on_gpu := [_spots(each.detach().flatten()).float() for each in tensors if each.is_cuda]:
+        spots.append(torch.cat(on_gpu).cpu().numpy())  # one wait for them all
+    return tuple(marks), b"".join(each.tobytes() for each in spots)
+
+
+def _spots(flat: Any) -> Any:
+    return flat[:: len(flat) // SPOT_CHECKS | 1]
 
 
 def derived(network: nn.Module, key: Hashable, make: Callable[[], Made]) -> Made:
     """`make()`, or what it gave last time. The result mustn't refer to `network` itself."""
     own = (chain(module._parameters.values(), module._buffers.values()) for module in network.modules())
-    stamp = tuple(_stamp(tensor) for tensor in chain.from_iterable(own) if tensor is not None)
+    stamp = _stamp([tensor for tensor in chain.from_iterable(own) if tensor is not None])
     if network not in _kept or _kept[network][0] != stamp:
         _kept[network] = stamp, {}
     made = _kept[network][1]

@@ -2,26 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
 from armodels.core.errors import UserError
-
-
-@contextmanager
-def full_float32() -> Iterator[None]:
-    """No TF32, which cuDNN uses by default, and which is ten times coarser than the engines' tolerance."""
-    backends: Any = torch.backends
-    kinds = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    before = [kind.fp32_precision for kind in kinds]
-    try:
-        for kind in kinds:
-            kind.fp32_precision = "ieee"
-        yield
-    finally:
-        for kind, precision in zip(kinds, before, strict=True):
-            kind.fp32_precision = precision
+from armodels.core.float32 import full_float32
 
 
 @contextmanager
@@ -30,8 +15,7 @@ def sampling_on(device: torch.device, rows: int, length: int) -> Iterator[None]:
         with torch.inference_mode(), ExitStack() as stack:
             if device.type == "cuda":
                 stack.enter_context(torch.cuda.device(device))  # Triton and graphs use the current device
-                stack.enter_context(torch.autocast("cuda", enabled=False))
-                stack.enter_context(full_float32())
+                stack.enter_context(full_float32(device))
             yield
     except torch.OutOfMemoryError:
         advice = f"Set batch_size below {rows:,}" if rows > 1 else "Lower length, or use device=cpu"

@@ -121,7 +121,8 @@ class Sampler:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + reusable
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit is not the machine's
         free = min(free, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)

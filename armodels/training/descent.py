@@ -123,7 +123,10 @@ def _fit(job: Job, learner: Learner, record: Record) -> None:
         due = record.seconds - sampled_at > MEDIA_SECONDS and learner.step < learner.schedule.last_step
         if due and "val/loss" in row and tracker.run is not None:
             model = load(folder.checkpoint("best"), world.device)
-            tracker.log_media(learner.step, make_media(model, job.prepared.validation, settings.seed))
+            try:
+                tracker.log_media(learner.step, make_media(model, job.prepared.validation, settings.seed))
+            except UserError as error:  # such as a GPU that training has filled; the run is worth more than a preview
+                print(f"No samples at step {learner.step:,}: {error}", flush=True)
             sampled_at = record.seconds
 
     supervisor = Supervisor(learner, record, folder, job.prepared.labels, job.config(), watch)

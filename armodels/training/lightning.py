@@ -22,7 +22,10 @@ from armodels.training.world import World
 PASSED_ON = ("benchmark", "deterministic", "detect_anomaly", "num_sanity_val_steps", "profiler", "sync_batchnorm")
 # Useful arithmetic a second, roughly. It only has to tell a short run from a long one, the same way every time.
 FLOPS = {"cpu": 1.5e11, "cuda": 2e13}
-COMPILE_REPAID_SECONDS = {"cpu": 280.0, "cuda": 200.0}
+COMPILE_REPAID_SECONDS = {
+    "cpu": 600.0,
+    "cuda": 200.0,
+}  # on two cores it takes up to a minute, and gains a fifth at most
 
 
 def check_extras(settings: TrainerSettings) -> None:

@@ -52,6 +52,7 @@ def rows(arguments: Namespace) -> Iterator[Row]:
                 f"recipe={recipe}",
                 f"data.root={arguments.data_root.absolute()}",
                 f"out={run}",
+                *["trainer.max_steps=600"] * gpu,  # the recipe's own length aims past this goal
             ]
             notes[f"{run} run's seconds"] = timed(ours, Path(scratch), ARMODELS_CACHE=f"{scratch}/cache")[0]
         notes["our loss"] = json.loads(Path(scratch, "second", "summary.json").read_text())["nats_per_token"]

@@ -7,6 +7,7 @@ model:
 
 presets:
   data: {batch_tokens: 12288}
+  optim: {embedding_lr_scale: 0.5}
 
 sizes:
   small:

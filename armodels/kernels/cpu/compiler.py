@@ -1,7 +1,6 @@
 """How kernels are compiled: once for this CPU and this source, then kept on disk."""
 
 import hashlib
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -11,8 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import platformdirs
 from numba.core import caching, event
+
+from armodels.files.places import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,11 +37,10 @@ def inlined(function: Function) -> Function:
     return cast(Function, njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function))
 
 
-def cache_folder() -> Path:
+def kernel_folder() -> Path:
     """Named after all the kernels' source, because Numba itself notices edits to a function's own file alone."""
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = os.environ.get("ARMODELS_CACHE") or platformdirs.user_cache_dir("armodels")
-    return Path(root).expanduser() / "kernels" / hashlib.sha256(source).hexdigest()[:16]
+    return cache_folder() / "kernels" / hashlib.sha256(source).hexdigest()[:16]
 
 
 class DiskCache(caching.FunctionCache):
@@ -98,7 +97,7 @@ class Kernel:
         return self.dispatcher
 
     def _keep_on_disk(self) -> bool:
-        folder, setting = cache_folder(), numba.config.CACHE_DIR  # type: ignore[attr-defined]
+        folder, setting = kernel_folder(), numba.config.CACHE_DIR  # type: ignore[attr-defined]
         numba.config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
         try:
             cache = DiskCache(self.dispatcher.py_func)

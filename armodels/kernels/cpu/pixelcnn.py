@@ -131,7 +131,7 @@ class PixelCNNRunner(Runner):
 
     @staticmethod
     def pack(network: PixelCNN, bits: int) -> Weights:
-        levels, channels = array(F.pad(network.levels, (0, 0, 0, 1))), network.channels
+        levels, channels = array(F.pad(network.levels.table, (0, 0, 0, 1))), network.channels
         left = rearrange(network.embed_left.weight, "w (c f) -> c f w", c=channels)
         above = rearrange(network.embed_above.weight, "w (c f) 1 tap -> (tap c) f w", c=channels)
         layers = []

@@ -28,7 +28,7 @@ class WaveNetRunner(Runner):
     @staticmethod
     def pack(network: WaveNet, bits: int) -> gated.Weights:
         layer = network.embedding
-        embedding = gated.Embedding(array(network.levels), array(layer.weight.T[None]), array(layer.bias))
+        embedding = gated.Embedding(array(network.levels.table), array(layer.weight.T[None]), array(layer.bias))
         return gated.pack_stack(network.stack, network.head, embedding, bits)
 
     @staticmethod

@@ -23,7 +23,7 @@ class PixelCNNRunner(StackRunner):
     @staticmethod
     def pack(network: PixelCNN, bits: int) -> Any:
         weight = network.embed_left.weight.unflatten(1, (network.channels, -1))
-        return pack_stack(network, torch.einsum("vf,wcf->cvw", F.pad(network.levels, (0, 0, 0, 1)), weight), bits)
+        return pack_stack(network, torch.einsum("vf,wcf->cvw", F.pad(network.levels.table, (0, 0, 0, 1)), weight), bits)
 
     def begin(self, network: PixelCNN, prefix: Tensor, condition: Condition) -> Tensor:
         self.label[:] = NO_LABEL if condition.label is None else condition.label

@@ -12,7 +12,7 @@ from armodels.models.wavenet import WaveNet
 class WaveNetRunner(StackRunner):
     @staticmethod
     def pack(network: WaveNet, bits: int) -> Any:
-        return pack_stack(network, network.embedding(network.levels)[None], bits)
+        return pack_stack(network, network.embedding(network.levels.table)[None], bits)
 
     def begin(self, network: WaveNet, prefix: Tensor, condition: Condition) -> Tensor:
         self.condition = condition
