@@ -11,9 +11,9 @@ model:
   heads: 6
   dropout: 0.0
   vqvae: {layers: 2, width: 128, codes: 512}
-  vqvae_share: 0.25
+  vqvae_share: 0.3
 data: {flip: true, batch_size: 32}
 optim: {lr: 5.0e-3, weight_decay: 0.1}
-trainer: {max_time: 18m}
+trainer: {max_time: 15m}
 compile: false
 test: true

@@ -134,6 +134,8 @@ BAD = [
     ("sample checkpoint={text} seconds=2", "for audio models"),
     ("sample checkpoint={text} device=tpu", "isn't available"),
     ("sample checkpoint={text} n=1000 length=1000000000", "Lower n or length"),
+    ("sample checkpoint={text} loop_repeats=2", "needs loop_ngram"),
+    ("train data.path={data}/images model=pixelcnn data.val_path={data}/images/dark data.val_fraction=0.2", "own"),
     ("sample checkpoint={vqvae}", "train a prior"),
     ("evaluate checkpoint={text} data.path={data}/audio", "holds audio data"),
     ("evaluate checkpoint={text} test=true", "no test set"),

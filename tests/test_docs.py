@@ -1,4 +1,4 @@
-"""The manual's `sh` and `python` blocks run, at reduced size. `bash` blocks need a cluster, or a fresh machine."""
+"""The manual's `sh` and `python` blocks run, at reduced size. `bash` blocks need more than a test has."""
 
 import re
 import shlex
@@ -7,17 +7,27 @@ from pathlib import Path
 
 import pytest
 import tiny
-import yaml
-
-from armodels.cli import configs, resolving
+from test_huggingface import TEMPLATES, save_theirs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MANUAL = ["README", "data", "models", "sampling", "training", "evaluation", "api", "adding-a-model"]
+MANUAL = [
+    "README",
+    "data",
+    "models",
+    "sampling",
+    "training",
+    "evaluation",
+    "api",
+    "adding-a-model",
+    "huggingface",
+    "sweeps",
+]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    text = re.sub(r"hf:[\w-]+/[\w-]+", "hf:pretrained", page.read_text(encoding="utf-8"))
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def reduced(words):
@@ -37,6 +47,7 @@ def home(cli, data, trained):
     shutil.copy(data / "audio/dark/0.wav", "clip.wav")
     shutil.copytree(trained("transformer"), "runs/text")
     shutil.copytree(trained("wavenet"), "runs/audio")
+    save_theirs(Path("pretrained"), template=TEMPLATES["plain"])
     Path("photos/dark").rename("photos/cat")
     tiny.fit("pixelcnn", data, "runs/images", data__path="photos", model__conditional=True)
     return cli
@@ -62,18 +73,3 @@ def test_a_pages_commands_and_snippets_run(page, home):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-@pytest.mark.parametrize("size", ["small", "base", "large"])
-@pytest.mark.parametrize("model", tiny.OPTIONS)
-def test_every_size_of_every_model_is_valid(model, size):
-    settings = resolving.settings_of(configs.compose([f"model={model}", f"size={size}"]), False)
-    preset = yaml.safe_load((ROOT / f"conf/model/{model}.yaml").read_text())["sizes"][size]["model"]
-    assert all(settings.model[name] == value for name, value in preset.items() if name != "vqvae")
-
-
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml")))
-def test_every_recipe_starts(recipe, cli, data):
-    words = ["trainer.max_steps=1", "data.batch_size=2", "wandb.mode=disabled", "out=run"]
-    assert cli("train", f"recipe={recipe}", f"data.path={data}/text", *words)[0] == 0
-    assert tiny.summary(Path("run"))["steps"] == 1

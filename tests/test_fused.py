@@ -255,7 +255,10 @@ def test_only_the_maths_that_a_kernel_knows_is_served():
     hooked, wrapped = WaveNet(config, domain), WaveNet(config, domain)
     hooked.stack.skip.register_forward_hook(lambda module, inputs, output: -output)
     nn.utils.parametrizations.weight_norm(wrapped.stack.skip)
+    pruned = random_network("gpt2")
+    del pruned.blocks[-1]
     refused = {
+        "blocks have been added or removed": pruned,
         "overrides _trunk": Louder(config, domain),
         "stack.skip has a hook": hooked,
         "stack.skip is a ParametrizedLinear": wrapped,

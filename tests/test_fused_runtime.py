@@ -2,6 +2,7 @@
 
 import os
 import platform
+import queue
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numba
 import pytest
 
 from armodels.kernels.cpu import compiler, team, threads
+from armodels.kernels.cpu.team import claim
 
 PART = """
 from compiler import routine
@@ -113,6 +116,27 @@ def test_a_helper_without_a_core_sits_out(monkeypatch):
     team.together(starved, (), 2)
     team.together(starved, (), 2)
     assert members == [1, 0, 0]
+
+
+def test_a_helper_stops_waiting_when_ctrl_c_keeps_the_caller_out(monkeypatch):
+    monkeypatch.setattr(team, "_resting_until", {})
+    wait = numba.njit(nogil=True)(lambda board: claim(board, 1, 2))
+    boards, started, answers = [], threading.Event(), queue.Queue()
+
+    def kernel(board, member):
+        if member == 0:
+            started.wait(60)
+            raise KeyboardInterrupt
+        boards.append(board)
+        started.set()
+        answers.put(wait(board))
+
+    with pytest.raises(KeyboardInterrupt):
+        team.together(kernel, (), 2)
+    try:
+        assert answers.get(timeout=60) == team.DONE
+    finally:
+        boards[0][:] = 4  # or a failure would hang the tests
 
 
 def test_ctrl_c_stops_the_other_threads_too():

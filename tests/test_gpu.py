@@ -1,5 +1,6 @@
 """What only a real GPU can show: that captures succeed, and that the compiled kernels have no races."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -68,3 +69,13 @@ def test_running_out_of_memory_names_the_option():
             GraphEngine(job)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_graph_outlives_the_others():
+    kept, dropped = (job_for(network_named("transformer", "cuda"), (1, 3), 20, {}) for _ in range(2))
+    expected = drawn(GraphEngine, kept)[0]
+    drawn(GraphEngine, dropped)
+    del dropped
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert drawn(GraphEngine, kept)[0].equal(expected)

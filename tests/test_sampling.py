@@ -221,3 +221,22 @@ def test_bad_requests_are_refused_before_any_work(model, options, named, monkeyp
     for call in (model.sample, model.stream):
         with pytest.raises(UserError, match=named):
             call(**options)
+
+
+def test_the_hooks_that_run_are_those_registered_now():
+    model, calls = random_model(own("chars")), []
+    model.precision = 16
+    for name in "ab":
+        with model.network.embedding.register_forward_hook(lambda *_, name=name: calls.append(name)):
+            model.sample(length=1, seed=0)
+    assert calls == ["a", "b"]
+
+
+def test_a_cache_too_large_is_refused_before_it_is_allocated(monkeypatch):
+    model = random_model(own("chars"), context=1024)
+    needed, made, new_cache = model.network.new_cache(1, 1000).nbytes, [], model.network.new_cache
+    monkeypatch.setattr(model.network, "new_cache", lambda *given: made.append(new_cache(*given)) or made[-1])
+    monkeypatch.setattr(loop, "free_memory", lambda device: needed - 1)
+    with pytest.raises(UserError, match="Lower length"):
+        model.sample(length=1000, engine="cached")
+    assert max(cache.nbytes for cache in made) < needed / 8

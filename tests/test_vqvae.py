@@ -15,6 +15,7 @@ from armodels.datasets.settings import SourceSettings
 from armodels.datasets.tree import find
 from armodels.models.quantizers import Codebook, FiniteScalar
 from armodels.models.vqvae import VQVAEConfig
+from armodels.sampling import loop
 from armodels.training import perceptual
 
 
@@ -145,3 +146,11 @@ def test_a_prior_defaults_to_its_tokenizers_data(trained, data, tmp_path):
     options = {"model.tokenizer": trained("vqvae"), "wandb.mode": "disabled", **tiny.TRANSFORMER}
     model = armodels.fit("vq_transformer", out=tmp_path, max_steps=1, data__batch_size=2, **options)
     assert model.config["data"]["path"] == str(data / "images")
+
+
+def test_a_request_is_refused_by_the_size_of_its_decoded_images(trained, monkeypatch):
+    model = armodels.load(trained("vq_transformer"))
+    held = sum(row.nbytes for row in model.codec.expand([torch.zeros(6, dtype=torch.long)] * 1000))
+    monkeypatch.setattr(loop, "free_memory", lambda device: held)
+    with pytest.raises(armodels.UserError, match="Lower n"):
+        model.sample(n=1000)

@@ -20,7 +20,6 @@ import torch
 from armodels import conformance, models
 from armodels.cli import configs, resolving
 from armodels.cli.command import reporting_errors, split, wants_help
-from armodels.codecs.audio import AudioCodec
 from armodels.codecs.base import Codec
 from armodels.codecs.image import ImageCodec
 from armodels.codecs.vq import VQCodec
@@ -31,6 +30,7 @@ from armodels.core.domain import Domain
 from armodels.core.errors import UserError
 from armodels.core.network import Network
 from armodels.core.weights import Uninitialised
+from armodels.datasets.fitting import audio_codec
 from armodels.datasets.named import NAMED
 from armodels.inference import checkpoint
 from armodels.inference.huggingface import import_tokenizer
@@ -62,9 +62,7 @@ def assumed_domain(settings: Settings) -> Domain:
     side, channels = (32, 3) if data.name == "cifar10" or data.path else (28, 1)
     codec: Codec = ImageCodec(*(data.image_size or (side, side)), data.channels or channels, data.binarize)
     if kind == "audio":
-        codec = AudioCodec(
-            data.sample_rate or 16_000, data.bits or 8, data.mels or 0, (data.hop or 128) if data.mels else 1
-        )
+        codec = audio_codec([], data, settings.family.quantised)
     if settings.family.quantised:
         codec = (
             read_tokenizer(options.tokenizer).codec if options.tokenizer else VQCodec.untrained(codec, options.vqvae)

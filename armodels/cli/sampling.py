@@ -38,10 +38,10 @@ def sample(options: SampleCommand) -> None:
     out = options.out or (None if text else Path("samples"))
     if out is not None:
         out.expanduser().mkdir(parents=True, exist_ok=True)  # a bad folder should fail before the work, not after
-    if model.codec.kind == "audio" and max(row.end for row in rows) > HELD_TOKENS:
+    if model.codec.kind == "audio" and max(row.end for row in rows) * model.codec.expansion > HELD_TOKENS:
         _stream_audio(model, request, sampler, new_paths(out or Path(), model.codec, len(rows)))
     else:
-        check_fits(len(rows), max(row.end for row in rows))
+        check_fits(len(rows), max(row.end for row in rows), model.codec.expansion)
         chunks = sampler.run(rows, request.condition)
         if text and len(rows) == 1:
             chunks, live = tee(chunks)

@@ -32,6 +32,11 @@ class Codec(ABC):
     @abstractmethod
     def domain(self) -> Domain: ...
 
+    @property
+    def expansion(self) -> int:
+        """The pixel values or audio samples that one token stands for."""
+        return 1
+
     @abstractmethod
     def encode(self, value: Any) -> Tensor:
         """(length,) tokens of a value or a file."""

@@ -61,6 +61,11 @@ class VQCodec(Codec):
         return self.autoencoder.factor
 
     @property
+    def expansion(self) -> int:
+        grid = self.signal.domain.grid
+        return self.factor**2 * grid[2] if grid else self.factor
+
+    @property
     def sample_rate(self) -> int:
         return self.signal.sample_rate
 

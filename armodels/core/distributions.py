@@ -38,7 +38,10 @@ def pick(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
     """Invert the cumulative distribution, in token order."""
     if temperature == 0:
         return logits.argmax(-1)
-    cumulative = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp().cumsum(-1)
+    weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
+    cumulative = weights.cumsum(-1)
+    if not cumulative.is_cpu:  # a parallel sum wobbles over zeros, and could land on a token that was filtered out
+        cumulative = cumulative.masked_fill(weights == 0, 0).cummax(-1).values
     return (cumulative < uniform[..., None] * cumulative[..., -1:]).sum(-1)
 
 

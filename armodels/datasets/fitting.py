@@ -82,8 +82,9 @@ def _has_colour(item: Item) -> bool:
     return pixels.shape[2] == 3 and bool((pixels != pixels[..., :1]).any())
 
 
-def audio_codec(items: Sequence[Item], settings: DataSettings) -> Codec:
-    commonest = Counter(item.format[0] for item in items).most_common(1)[0][0]
+def audio_codec(items: Sequence[Item], settings: DataSettings, quantised: bool) -> Codec:
+    """`quantised` says that a VQ-VAE will read it."""
+    commonest = Counter(item.format[0] for item in items).most_common(1)[0][0] if items else 16_000
     rate = settings.sample_rate or (commonest if commonest <= 24_000 else 16_000)
     hop = settings.hop or (128 if rate <= 16_000 else 256)
-    return AudioCodec(rate, settings.bits or 8, settings.mels or 0, hop if settings.mels else 1)
+    return AudioCodec(rate, settings.bits or (16 if quantised else 8), settings.mels or 0, hop if settings.mels else 1)

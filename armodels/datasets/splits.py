@@ -32,6 +32,8 @@ def find_splits(settings: SourceSettings, kinds: Sequence[Kind]) -> Found:
         found.unreadable += given.unreadable
     splits = found.splits
     if "validation" in splits:
+        if settings.val_fraction:
+            raise UserError("data.val_fraction doesn't apply: this data has a validation split of its own.")
         tested = {item.digest for item in splits.get("test", ())}
         splits["validation"] = [item for item in splits["validation"] if item.digest not in tested]
     held = {item.digest for name, items in splits.items() if name != "train" for item in items}

@@ -145,7 +145,7 @@ class Model:
     def sample(self, **options: Any) -> Samples:
         """Draw samples. The keywords are the fields of `SampleOptions`, as `armodels sample --help` lists them."""
         request, sampler = self.prepare(options)
-        check_fits(len(request.rows), max(row.end for row in request.rows))
+        check_fits(len(request.rows), max(row.end for row in request.rows), self.codec.expansion)
         return self.collect(request, sampler, sampler.run(request.rows, request.condition))
 
     def stream(self, **options: Any) -> Iterator[Any]:

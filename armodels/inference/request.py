@@ -74,6 +74,8 @@ class SampleOptions(Controls):
             raise ValueError("Give length or seconds, not both.")
         if self.prompt and self.prompt_file:
             raise ValueError("Give prompt or prompt_file, not both.")
+        if self.loop_repeats != SampleOptions.model_fields["loop_repeats"].default and not self.loop_ngram:
+            raise ValueError("loop_repeats needs loop_ngram.")
         if not (self.prompt or self.prompt_file) and (self.chat or self.keep is not None):
             raise ValueError(f"{'chat' if self.chat else 'keep'} needs a prompt.")
         return self

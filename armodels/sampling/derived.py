@@ -28,6 +28,11 @@ def _spots(flat: Any) -> Any:
     return flat[:: len(flat) // SPOT_CHECKS | 1]
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether the user's own code runs with `module`'s, which nothing made from its weights would repeat."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def derived(network: nn.Module, key: Hashable, make: Callable[[], Made]) -> Made:
     """`make()`, or what it gave last time. The result mustn't refer to `network` itself."""
     own = (chain(module._parameters.values(), module._buffers.values()) for module in network.modules())

@@ -12,7 +12,7 @@ from armodels.core.network import Network
 from armodels.models.pixelcnn import PixelCNN
 from armodels.models.transformer import Transformer
 from armodels.models.wavenet import WaveNet
-from armodels.sampling.derived import derived
+from armodels.sampling.derived import derived, is_hooked
 from armodels.sampling.engine import Engine, Job
 
 if TYPE_CHECKING:
@@ -31,14 +31,26 @@ def altered(network: Network, kind: type[Network]) -> str | None:
     for name in (name for subclass in subclasses for name in vars(subclass)):
         if hasattr(kind, name) and name not in HARMLESS and not name.startswith("__"):
             return f"{type(network).__name__} overrides {name}"
+    if isinstance(network, Transformer) and len(network.blocks) != network.config.layers:
+        return "blocks have been added or removed"
     for name, module in network.named_modules():
         layer = type(module)
         ours = layer.__module__.startswith(("armodels.core.", "armodels.models."))
         if name and not (ours or layer in TORCH_LAYERS or layer in CONTAINERS):
             return f"{name} is a {layer.__name__}"
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        if is_hooked(module):
             return f"{name or 'the network'} has a hook"
     return None
+
+
+def kernel_refusal(network: Network) -> str | None:
+    """Why no device's kernels can serve `network`."""
+    kind = next((kind for kind in SERVED if isinstance(network, kind)), None)
+    if kind is None or (kind is not Transformer and network.domain.first_given):
+        return f"there is no kernel for this {type(network).__name__}"
+    if network.dtype != torch.float32:
+        return f"its kernels take float32 weights, not {network.dtype}"
+    return altered(network, kind)
 
 
 def runner_for(network: Network) -> "type[Runner]":
@@ -75,14 +87,9 @@ class FusedEngine(Engine):
 
     @classmethod
     def refusal(cls, network: Network) -> str | None:
-        kind = next((kind for kind in SERVED if isinstance(network, kind)), None)
-        if kind is None or (kind is not Transformer and network.domain.first_given):
-            return f"there is no kernel for this {type(network).__name__}"
         if network.device.type != "cpu":
             return f"its kernels run on a CPU, and the network is on {network.device}"
-        if network.dtype != torch.float32:
-            return f"its kernels take float32 weights, not {network.dtype}"
-        return altered(network, kind)
+        return kernel_refusal(network)
 
     @staticmethod
     def row_bytes(network: Network, length: int) -> int:

@@ -16,7 +16,7 @@ from armodels.models.wavenet import WaveNet
 from armodels.sampling.derived import derived
 from armodels.sampling.engine import Engine, Job
 from armodels.sampling.first_use import check_on_first_use
-from armodels.sampling.fused import SERVED, altered
+from armodels.sampling.fused import kernel_refusal
 
 if TYPE_CHECKING:
     from armodels.kernels.gpu.draw import Rules
@@ -76,12 +76,7 @@ class UncheckedEngine(Engine):
 
     @classmethod
     def refusal(cls, network: Network) -> str | None:
-        kind = next((kind for kind in SERVED if isinstance(network, kind)), None)
-        if kind is None or (kind is not Transformer and network.domain.first_given):
-            return f"there is no kernel for this {type(network).__name__}"
-        if network.dtype != torch.float32:
-            return f"its kernels take float32 weights, not {network.dtype}"
-        return altered(network, kind) or device_refusal(network.device) or runner_for(network).refusal(network)
+        return kernel_refusal(network) or device_refusal(network.device) or runner_for(network).refusal(network)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -12,7 +12,7 @@ from armodels.core.network import Cache, Network, put, take
 from armodels.kernels.gpu.feed import Feed
 from armodels.kernels.gpu.graphs import CaptureError, Graphs, Shelf
 from armodels.sampling.controls import Tally
-from armodels.sampling.derived import derived
+from armodels.sampling.derived import derived, is_hooked
 from armodels.sampling.engine import CachedEngine, Job
 from armodels.sampling.rehearsal import NotReplayable, layout, rehearse, static_step, staying_in_place, tensors
 
@@ -56,7 +56,7 @@ class GraphEngine(CachedEngine):
     def _borrow_stage(self, params: Tensor) -> Stage:
         """Move the cache and the tally into tensors whose graphs an earlier call may have left."""
         job, rows = self.job, len(self.job.prompts)
-        if any(module._forward_hooks or module._forward_pre_hooks for module in job.network.modules()):
+        if any(map(is_hooked, job.network.modules())):
             raise NotReplayable("it has a hook")
         key = (rows, job.controls.in_use, layout(self.cache))
         shelf = derived(job.network, "graphs", Shelf)

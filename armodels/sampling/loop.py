@@ -13,6 +13,7 @@ from torch import Tensor
 from armodels.core.condition import Condition
 from armodels.core.errors import UserError
 from armodels.core.network import Network
+from armodels.models.transformer import Transformer
 from armodels.sampling.controls import Controls
 from armodels.sampling.engine import FREE, Engine, Job
 from armodels.sampling.fused import FusedEngine
@@ -106,7 +107,7 @@ class Sampler:
         if self.engine is FusedEngine:
             held, margin, wanted = FusedEngine.row_bytes(network, length), 1, self.batch_size or FUSED_ROWS
         else:  # the margin covers a prefill's activations
-            held = network.new_cache(1, length).nbytes if network.has_cache else 0
+            held = _cache_bytes(network, length)
             margin, wanted = 8, self.batch_size or len(rows)
         if twins * held > free:
             raise UserError(
@@ -119,6 +120,13 @@ class Sampler:
         return max(1, min(wanted, free // 2 // row_bytes))
 
 
+def _cache_bytes(network: Network, length: int) -> int:
+    """Of one row. A Transformer's may be too large to allocate, so that is scaled up from its smallest."""
+    if isinstance(network, Transformer):
+        return network.new_cache(1, 1).nbytes * network.slots(length) // network.slots(1)
+    return network.new_cache(1, length).nbytes if network.has_cache else 0
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -129,9 +137,9 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def check_fits(rows: int, length: int) -> None:
-    """Refuse samples too large to return. Each token is held as an integer, twice, and once decoded."""
-    needed, free = rows * (length * 24 + 1024), free_memory(torch.device("cpu"))
+def check_fits(rows: int, length: int, expansion: int = 1) -> None:
+    """Refuse samples too large to return. Each token is held twice, and decodes to `expansion` values."""
+    needed, free = rows * (length * (12 + 12 * expansion) + 1024), free_memory(torch.device("cpu"))
     if needed > free:
         raise UserError(
             f"{rows:,} samples of {length:,} tokens need {needed / 1e9:,.0f} GB, and {free / 1e9:,.0f} GB is free. "

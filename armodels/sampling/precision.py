@@ -13,7 +13,7 @@ from armodels.kernels.rounding import quantise
 from armodels.models.pixelcnn import PixelCNN
 from armodels.models.transformer import Transformer
 from armodels.models.wavenet import WaveNet
-from armodels.sampling.derived import derived
+from armodels.sampling.derived import derived, is_hooked
 
 Precision = Literal[32, 16, 8]
 
@@ -28,7 +28,7 @@ STREAMED = {
 def rounded(network: Network, precision: int) -> Network:
     """`network`, still in fp32, with matrices that hold only what `precision` bits can. It shares the other weights."""
     prefixes = next((names for kind, names in STREAMED.items() if isinstance(network, kind)), ())
-    if precision == 32 or not prefixes:
+    if precision == 32 or not prefixes or any(map(is_hooked, network.modules())):
         return network
     return derived(network, ("rounded", precision), lambda: _round(network, prefixes, precision))
 

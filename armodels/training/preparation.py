@@ -78,14 +78,13 @@ def new_codec(settings: Settings, found: Found) -> Codec:
 
         imported = import_tokenizer(str(data.tokenizer).removeprefix("hf:"))
         return own_codec(Tokenizer.from_str(imported.tokenizer_json), fitting.is_packed(items), imported.ends)
-    if not isinstance(vqvae, VQVAEConfig):
-        return (
-            fitting.audio_codec(items, data) if found.kind == "audio" else fitting.image_codec(items, data, PIXEL_SIDE)
-        )
+    quantised = isinstance(vqvae, VQVAEConfig)
     if found.kind == "audio":
-        signal = fitting.audio_codec(items, data.model_copy(update={"bits": data.bits or 16}))
+        signal = fitting.audio_codec(items, data, quantised)
     else:
-        signal = fitting.image_codec(items, data, VQ_SIDE, vqvae.factor or 4)
+        signal = fitting.image_codec(items, data, *((VQ_SIDE, vqvae.factor or 4) if quantised else (PIXEL_SIDE, 1)))
+    if not quantised:
+        return signal
     if vqvae.perceptual and found.kind == "audio":
         raise UserError("The perceptual loss is for images. Audio always has a spectral loss.")
     return VQCodec.untrained(signal, vqvae)

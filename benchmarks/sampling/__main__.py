@@ -62,16 +62,17 @@ def main() -> None:
 
     saved = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     results = saved["results"] if saved.get("machine") == machine() else {}  # never mix two machines' figures
+    measured = {}
     for name in arguments.only:
         print(f"Measuring {name}", file=sys.stderr)
         torch.manual_seed(0)
         try:
-            results[name] = [record(row) for row in GROUPS[name](arguments)]
+            results[name] = measured[name] = [record(row) for row in GROUPS[name](arguments)]
         except (ModuleNotFoundError, FileNotFoundError) as missing:
             print(f"Skipped {name}: {missing}", file=sys.stderr)
         results = {group: results[group] for group in GROUPS if group in results}
         arguments.out.write_text(json.dumps({"machine": machine(), "results": results}, indent=1) + "\n")
-    print(report.tables({name: results[name] for name in results if name in (arguments.only or GROUPS)}))
+    print(report.tables(measured if arguments.only else results))
     if arguments.chart:
         report.chart(results, arguments.chart)
 

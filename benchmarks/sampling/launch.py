@@ -15,8 +15,8 @@ DEFAULT_RUNS = ("transformer", "pixelcnn", "wavenet", "vq_transformer")
 
 
 def default_runs(arguments: Namespace) -> dict[str, Path]:
-    if arguments.runs is None:
-        raise FileNotFoundError("it needs --runs FOLDER")
+    if arguments.runs is None or not all((arguments.runs / name).is_dir() for name in DEFAULT_RUNS):
+        raise FileNotFoundError(f"it needs --runs FOLDER, with {', '.join(DEFAULT_RUNS)} in it")
     return {name: arguments.runs / name for name in DEFAULT_RUNS}
 
 

@@ -21,6 +21,7 @@ from armodels.kernels.cpu.compiler import inlined, routine
 from armodels.kernels.cpu.matrix import address, aligned
 
 DONE = -1
+ABANDONED = -1  # in place of the first share's mark
 SHARE_WORK = 1 << 16  # multiplications that take longer than handing them over
 PATIENCE = 2000  # looks at an unfinished share before offering the core to whoever holds it
 LOST_SECONDS, REST_SECONDS = 0.005, 0.3
@@ -47,14 +48,15 @@ def together(kernel: Callable[..., None], arguments: tuple[Any, ...], members: i
     """Run `kernel(*arguments, board, member)` on this thread, as member 0, and on any of the others that turn up."""
     # For each share, on cache lines of its own: 2 x stage - 1 once it is claimed, and 2 x stage once it is finished.
     board = aligned(members, 16, dtype=np.int64)
-    now = time.perf_counter()
-    helpers = [
-        threads.submit(partial(_help, partial(kernel, *arguments, board, member), member))
-        for member in range(1, members)
-        if _resting_until.get(member, now) <= now
-    ]
+    now, helpers = time.perf_counter(), []
     try:
+        for member in range(1, members):
+            if _resting_until.get(member, now) <= now:
+                helpers.append(threads.submit(partial(_help, partial(kernel, *arguments, board, member), member)))
         kernel(*arguments, board, 0)
+    except BaseException:  # such as Ctrl-C while compiling: a helper would wait for this thread's share for ever
+        board[0, 0] = ABANDONED
+        raise
     finally:
         for helper in helpers:
             helper.cancel()
@@ -112,6 +114,8 @@ def claim(board: np.ndarray, member: int, stage: int) -> int:
         unfinished = False
         for share in range(len(board)):
             mark = read(address(board[share]))
+            if mark == ABANDONED:
+                return DONE
             mine = member == 0 or member == share
             if mine and mark == 2 * stage - 2 and replace(address(board[share]), mark, mark + 1):
                 return share

@@ -36,6 +36,8 @@ def capture(work: Work, device: torch.device) -> Work | None:
         with torch.cuda.stream(side):
             work()  # compiles kernels and makes library handles, which a capture can't
             side.synchronize()
+            # As Inductor does: cuBLAS's workspace must be in this graph's own pool, or freeing another graph frees it.
+            torch._C._cuda_clearCublasWorkspaces()
             gc.disable()  # freeing an old graph would spoil the capture
             try:
                 # A capture begun in inference mode can leave the generator unusable to other code's captures.
@@ -50,6 +52,7 @@ def capture(work: Work, device: torch.device) -> Work | None:
             except RuntimeError as error:
                 raise CaptureError(str(error)) from error
             finally:
+                torch._C._cuda_clearCublasWorkspaces()
                 if collecting:
                     gc.enable()
     return graph.replay

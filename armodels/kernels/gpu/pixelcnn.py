@@ -50,5 +50,6 @@ class PixelCNNRunner(StackRunner):
                 self._begin_row(network, row)
             count = min(steps - first, pixels.shape[2] - along)
             self.launch(first, first + count, along, record, self.cache.biases, 0, 1)
-            pixels[:, :, along : along + count] = self.feed.tokens[first : first + count].T
+            # A failed draw leaves -1, which is reported after the chunk, and mustn't be looked up before then.
+            pixels[:, :, along : along + count] = self.feed.tokens[first : first + count].T.clamp(min=0)
             first, self.position = first + count, self.position + count
