@@ -355,7 +355,7 @@ def test_special_tokens_typed_in_a_chat_stay_text(style, normalized):
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (None, "has none"),
+        (None, "saved without one"),
         ("{{ raise_exception('needs a system message') }}", "needs a system message"),
         ("{% if %}", "template failed"),
         ("{{ messages.append(1) }}", "unsafe"),

@@ -98,7 +98,7 @@ class Network(nn.Module):
         scores = scores.view(whole.shape)
         if self.domain.first_given and condition.before is None:
             scores = F.pad(scores[:, 1:], (1, 0))
-        return scores[:, : tokens.shape[1]]
+        return scores[:, : tokens.shape[1]].clone()  # FSDP hooks the output, and a view could lose the hook
 
     def _whole_steps(self, tokens: Tensor) -> Tensor:
         missing = -tokens.shape[1] % self.head.channels
