@@ -5,7 +5,7 @@ defaults:
   - override /model: wavenet
 
 model: {layers: 24, cycle: 6, width: 32, skip_width: 128}
-data: {crop: 1024, batch_size: 6}
+data: {crop: 1024, batch_size: 8}
 optim: {lr: 7.0e-3, weight_decay: 0.05, embedding_lr_scale: 0.3}
-trainer: {max_time: 9m}
+trainer: {max_time: 9m, accelerator: cpu, devices: 2}  # for so narrow a network, two processes beat two threads
 test: true
