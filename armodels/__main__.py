@@ -13,7 +13,22 @@ Each command has its own --help.
 import sys
 from importlib import import_module
 
-COMMANDS = ("train", "sample", "evaluate", "check", "export", "dashboard")
+from armodels.core.collector import starting_process
+
+COMMANDS = {
+    "train": "training",
+    "sample": "sampling",
+    "evaluate": "evaluating",
+    "check": "checking",
+    "export": "exporting",
+    "dashboard": "dashboards",
+}
+
+
+def run(name: str) -> None:
+    with starting_process():
+        command = import_module(f"armodels.cli.{COMMANDS[name]}")
+    command.main()
 
 
 def main() -> None:
@@ -21,7 +36,7 @@ def main() -> None:
     if name in ("-h", "--help"):
         print(__doc__)
     elif name in COMMANDS:
-        import_module(f"armodels.{name}").main()
+        run(name)
     else:
         sys.exit(f"Error: Unknown command '{name}'. Choose from: {', '.join(COMMANDS)}.")
 

@@ -1,6 +1,6 @@
 """`python -m armodels.check`"""
 
-from armodels.cli.checking import main
+from armodels.__main__ import run
 
 if __name__ == "__main__":
-    main()
+    run("check")

@@ -1,6 +1,6 @@
 """`python -m armodels.dashboard`"""
 
-from armodels.cli.dashboards import main
+from armodels.__main__ import run
 
 if __name__ == "__main__":
-    main()
+    run("dashboard")

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import shlex
@@ -186,6 +187,16 @@ def test_samples_are_added_never_overwritten(cli, trained, tmp_path):
 def test_help_shows_options_and_an_example(words, option, cli):
     status, out, _ = cli(*words.split(), "--help")
     assert status == 0 and option in out and f"python -m armodels.{words.split()[0]}" in out
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_fit_leaves_the_collector_as_it_was(collecting, data, tmp_path):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        tiny.fit("ngram", data, tmp_path / "run")
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()
 
 
 def test_sampling_imports_no_training_library(trained):

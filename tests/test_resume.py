@@ -154,11 +154,12 @@ def test_a_full_disk_spares_the_checkpoints(data, tmp_path):
 
 
 KILLER = """
-import os, signal, sys, time
+import gc, os, signal, sys, time
 from pathlib import Path
 import torch._dynamo, armodels, armodels.training.run  # once, so that each fork starts at once
 from armodels.training.supervisor import Supervisor
 
+gc.freeze()  # or each fork would copy every page as it collects
 run = Path(sys.argv[1])
 for delay in sys.argv[2:]:
     started, start = os.pipe()

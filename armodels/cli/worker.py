@@ -6,6 +6,7 @@ import sys
 import threading
 
 from armodels.cli.command import reporting_errors
+from armodels.core.collector import starting_process
 
 
 def _die_with_parent() -> None:
@@ -18,6 +19,16 @@ if __name__ == "__main__":
     with reporting_errors():
         values = json.loads(sys.stdin.readline())
         threading.Thread(target=_die_with_parent, daemon=True).start()
-        from armodels.training.launch import work
+        with starting_process():
+            from armodels import models
+            from armodels.training.folder import RunFolder
+            from armodels.training.run import run
+            from armodels.training.settings import Settings
+            from armodels.training.world import joined
 
-        work(values)
+        settings = Settings.parse(values)
+        assert settings.out is not None
+        if settings.network:
+            models.trust(settings.network)
+        with joined(settings.trainer) as world:
+            run(settings, RunFolder(settings.out), world)

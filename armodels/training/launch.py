@@ -11,11 +11,11 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from armodels import models
+from armodels.core.collector import collector_paused
 from armodels.core.errors import UserError
 from armodels.training.folder import TOKENIZER, RunFolder, fresh_folder
 from armodels.training.settings import Settings
@@ -45,22 +45,11 @@ def launch(settings: Settings, resumed: RunFolder | None = None, apart: bool = F
         else:
             world = stack.enter_context(joined(settings.trainer))
             folder = world.once(lambda: _claim(settings, resumed, stack))
-            from armodels.training.run import run  # Lightning is slow to import, and bad options needn't wait for it
+            with collector_paused():
+                from armodels.training.run import run  # Lightning is slow to import, and bad options needn't wait
 
             run(settings.model_copy(update={"out": folder.path}), folder, world)
     return folder.path
-
-
-def work(values: dict[str, Any]) -> None:
-    """One worker of `_supervise`, whose parent holds the folder."""
-    from armodels.training.run import run
-
-    settings = Settings.parse(values)
-    assert settings.out is not None
-    if settings.network:
-        models.trust(settings.network)
-    with joined(settings.trainer) as world:
-        run(settings, RunFolder(settings.out), world)
 
 
 def _claim(settings: Settings, resumed: RunFolder | None, stack: ExitStack) -> RunFolder:

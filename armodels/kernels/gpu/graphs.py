@@ -1,6 +1,5 @@
 """Capturing work as CUDA graphs, and keeping them for the next call."""
 
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -8,6 +7,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+
+from armodels.core.collector import collector_paused
 
 Work = Callable[[], None]
 Kept = TypeVar("Kept")
@@ -30,7 +31,7 @@ def capture(work: Work, device: torch.device) -> Work | None:
     if device.type != "cuda":
         work()
         return None
-    side, graph, collecting = _side_stream(device), torch.cuda.CUDAGraph(), gc.isenabled()
+    side, graph = _side_stream(device), torch.cuda.CUDAGraph()
     with _capturing:
         side.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(side):
@@ -38,10 +39,10 @@ def capture(work: Work, device: torch.device) -> Work | None:
             side.synchronize()
             # As Inductor does: cuBLAS's workspace must be in this graph's own pool, or freeing another graph frees it.
             torch._C._cuda_clearCublasWorkspaces()
-            gc.disable()  # freeing an old graph would spoil the capture
             try:
                 # A capture begun in inference mode can leave the generator unusable to other code's captures.
                 with (
+                    collector_paused(),  # freeing an old graph would spoil the capture
                     torch.inference_mode(False),
                     torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"),
                     torch.inference_mode(),
@@ -53,8 +54,6 @@ def capture(work: Work, device: torch.device) -> Work | None:
                 raise CaptureError(str(error)) from error
             finally:
                 torch._C._cuda_clearCublasWorkspaces()
-                if collecting:
-                    gc.enable()
     return graph.replay
 
 

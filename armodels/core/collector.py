@@ -1,0 +1,27 @@
+"""Keeping Python's cycle collector out of the way. Its passes over torch and Lightning take seconds."""
+
+import atexit
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
+def starting_process() -> Iterator[None]:
+    """For the imports of a process that armodels owns. A user's own may count on finalisers at exit."""
+    atexit.register(gc.freeze)
+    with collector_paused():
+        yield
+        gc.freeze()
+        gc.unfreeze()  # together, they move everything to the oldest generation without a pass
