@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -186,6 +187,23 @@ def test_one_text_is_split_at_its_last_tenth(tmp_path):
     (tmp_path / "tinyshakespeare.txt").write_text("x" * 1_115_394)
     splits = find_splits(SourceSettings(name="tinyshakespeare", root=tmp_path), ["text"]).splits
     assert [len(splits[name][0].value) for name in ("train", "validation")] == [1_003_854, 111_540]
+
+
+def test_the_tails_of_long_clips_are_decoded_one_clip_at_a_time(tmp_path, monkeypatch):
+    for number in range(4):
+        soundfile.write(tmp_path / f"{number}.wav", tiny.tone(10 + number, 200 * 100, 100), 100)
+    tails = find_splits(SourceSettings(path=tmp_path), ["audio"]).splits["validation"]
+    clips, held = [], []
+
+    def read(path, rate):
+        samples = read_audio(path, rate).numpy()
+        clips.append(weakref.ref(samples))
+        held.append(sum(clip() is not None for clip in clips))
+        return torch.from_numpy(samples)
+
+    monkeypatch.setattr("armodels.datasets.cache.read_audio", read)
+    assert len(encoded(tails, AudioCodec(100), "scoring")[0]) == 4
+    assert max(held) == 1
 
 
 def test_a_data_set_downloads_once(tmp_path, monkeypatch):

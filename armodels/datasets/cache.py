@@ -93,11 +93,12 @@ def _groups(items: Sequence[Item], limit: float) -> list[list[int]]:
     groups: list[list[int]] = []
     size = math.inf
     for number, item in enumerate(items):
-        if size + item.size > limit:
+        whole = item.size / (item.part[1] - item.part[0])  # a clip is decoded whole, however short its stretch
+        if size + whole > limit:
             groups.append([])
             size = 0
         groups[-1].append(number)
-        size += item.size
+        size += whole
     return groups
 
 
