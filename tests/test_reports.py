@@ -13,6 +13,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image
+from test_huggingface import save_theirs
 
 import armodels
 from armodels.core.domain import Domain
@@ -123,6 +124,19 @@ def agrees_on_the_same_windows(name, text, tmp_path):
 def test_an_imported_model_scores_as_in_transformers(trained, tmp_path):
     armodels.load(trained("transformer")).export(tmp_path / "exported")
     agrees_on_the_same_windows(str(tmp_path / "exported"), tiny.prose(4), tmp_path)
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_an_imported_model_is_not_scored_on_an_end_token(files, tmp_path):
+    save_theirs(tmp_path / "gpt2", "gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "gpt2")
+    texts = [tiny.prose(2, seed) for seed in range(files)]
+    (tmp_path / "texts").mkdir()
+    for number, text in enumerate(texts):
+        (tmp_path / f"texts/{number}.txt").write_text(text, encoding="utf-8")
+    model = armodels.load(f"hf:{tmp_path}/gpt2")
+    assert model.codec.ends
+    assert model.evaluate(tmp_path / "texts")["tokens"] == sum(len(tokenizer(text).input_ids) - 1 for text in texts)
 
 
 @pytest.mark.pretrained

@@ -147,7 +147,11 @@ class TextCodec(Codec):
         before, after = np.array(self.prefix, np.int64), np.array(suffix, np.int64)
         return [torch.from_numpy(np.concatenate([before, *islice(encoded, len(row)), after])) for row in rows]
 
-    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+    def _closing(self, training: bool) -> Sequence[int]:
+        """An imported model is scored on what its tokenizer gives and no more, as `transformers` scores it."""
+        return self.ends[:1] if training or self.start is not None else ()
+
+    def encode_blocks(self, blocks: Iterable[str], training: bool) -> Iterator[np.ndarray]:
         """`encode_corpus` of one document that is too long to hold."""
         yield np.array(self.prefix, np.int64)
         rest = ""
@@ -155,13 +159,13 @@ class TextCodec(Codec):
             *pieces, rest = self._split(rest + block)
             yield from self._encode_pieces(pieces)
         yield from self._encode_pieces([rest])
-        yield np.array(self.ends[:1], np.int64)
+        yield np.array(self._closing(training), np.int64)
 
     def encode(self, value: Any) -> Tensor:
         return self._encode([value], ())[0]
 
     def encode_corpus(self, values: Sequence[Any], training: bool) -> list[Tensor]:
-        return self._encode(values, self.ends[:1])
+        return self._encode(values, self._closing(training))
 
     def decode(self, tokens: Tensor) -> str:
         return self.decoder().push(tokens, final=True)

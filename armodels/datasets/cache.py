@@ -24,7 +24,7 @@ from armodels.files.atomic import replacing
 from armodels.files.audio import BLOCK, read_audio
 from armodels.files.image import fit_image, read_image
 
-LAYOUT = 1  # raise it when the same files would be encoded differently
+LAYOUT = 2  # raise it when the same files would be encoded differently
 GROUP_SIZE = {"text": 1e6, "image": 256, "audio": 120.0}
 Purpose = Literal["scoring", "training", "mirrored"]
 """mirrored is for training on images whose codec can't mirror its own tokens: each is encoded both ways."""
@@ -107,7 +107,7 @@ def _rows(
 ) -> Iterator[tuple[int, Iterable[Any], Tensor | None]]:
     """For each readable item of the group: its number, its tokens in blocks, and its spectrogram if one is wanted."""
     if isinstance(codec, TextCodec) and len(group) == 1:
-        yield group[0], codec.encode_blocks(text_blocks(items[group[0]])), None
+        yield group[0], codec.encode_blocks(text_blocks(items[group[0]]), purpose != "scoring"), None
         return
     each = pool.map if len(group) > 1 and isinstance(items[group[0]].value, Path) else map
     loaded = zip(group, each(lambda number: _load(items[number], codec), group), strict=True)
