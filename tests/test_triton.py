@@ -177,7 +177,7 @@ def test_a_stray_access_is_noticed(shortened, named):
 
     inputs, table, x = torch.zeros(2, 1, dtype=torch.long), torch.zeros(4), torch.zeros(7 if shortened else 8)
     with pytest.raises(Exception, match=named):
-        blocks.embed[(2,)](inputs, table if shortened else x[4:], None, None, x, inputs, 1, 1, 4, 4)
+        blocks.embed[(2,)](inputs, table if shortened else x[4:], None, None, x, inputs, 1, 1, 4, 4, False)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "image_codes", "vocoder", "pixelcnn_mixture"])
@@ -229,7 +229,7 @@ def compile_for(capability, job, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import jit
 
-    from armodels.kernels.gpu import stack
+    from armodels.kernels.gpu import linear, stack, transformer
 
     kernels, run = {}, jit.JITFunction.run
 
@@ -245,6 +245,8 @@ def compile_for(capability, job, monkeypatch):
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(jit.JITFunction, "run", only_compile)
     monkeypatch.setattr(stack, "shared_memory", lambda device: SHARED_MEMORY[capability])
+    for module in (linear, transformer):
+        monkeypatch.setattr(module, "overlaps", lambda device: capability >= 90)
     drawn(UncheckedEngine, job, torch.zeros(len(job.prompts), 1, dtype=torch.long))
     return list(kernels.values())
 
@@ -262,4 +264,5 @@ def test_kernels_compile_within_shared_memory(shape, capability, monkeypatch):
     assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_MEMORY[capability]
     code = "".join(kernel.asm["ptx"] for kernel in kernels)
     assert f".target sm_{capability}" in code and ".tf32" not in code
+    assert all(kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels)
     assert ("mma.sync" in code or "wgmma" in code) == (precision < 32 and shape != "gpt2")  # its stream is a vector

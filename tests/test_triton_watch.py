@@ -29,7 +29,7 @@ class Launch:
         self.spans = [Span(part) for part in tree_leaves(arguments) if torch.is_tensor(part)]
         self.spans.sort(key=lambda span: span.start - span.stop)  # a view is counted with the tensor that holds it
         self.time = self.program_began = 0
-        self.last_loaded = None
+        self.loaded = set()
 
     def barrier(self):
         self.time += 1
@@ -45,8 +45,8 @@ class Launch:
         span = next((span for span in self.spans if span.start <= low and high < span.stop), None)
         assert span is not None, "an address is outside the kernel's arguments"
         cells = (addresses - span.start) // span.size
-        # A value that is stored over the load just before it depends on that load, and so comes after it.
-        update = storing and np.array_equal(addresses, self.last_loaded)
+        # A value that is stored over just what one load read depends on that load, and so comes after it.
+        update = storing and addresses.tobytes() in self.loaded
         earlier = [span.written[cells]]
         if storing:
             assert len(np.unique(cells)) == len(cells), "two threads store to one address"
@@ -58,7 +58,8 @@ class Launch:
             span.written[cells] = self.time
         else:
             span.first_read[cells[span.first_read[cells] == 0]] = self.time
-            span.read[cells], self.last_loaded = self.time, addresses
+            span.read[cells] = self.time
+            self.loaded.add(addresses.tobytes())
 
 
 def watch_the_interpreter():
@@ -85,7 +86,7 @@ def watch_the_interpreter():
 
     def before(name, hook):
         method = getattr(interpreter_builder, name)
-        setattr(interpreter_builder, name, lambda *arguments: (hook(*arguments), method(*arguments))[1])
+        setattr(interpreter_builder, name, lambda *given, **named: (hook(*given), method(*given, **named))[1])
 
     before("set_grid_idx", lambda *_: launch.next_program())
     before("create_barrier", lambda: launch.barrier())

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from armodels.kernels.gpu.draw import INFINITY, Chunk, draw
+from armodels.kernels.gpu.overlap import wait_turn
 
 
 @triton.jit(do_not_specialize=["count", "stride"])
@@ -21,7 +22,9 @@ def embed(
     stride: tl.tensor,
     width: tl.constexpr,
     span: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ) -> None:
+    wait_turn(launch_pdl)
     item, across = tl.program_id(0).to(tl.int64), tl.arange(0, span)
     stream, place, inside = item // count, tl.load(slot) + item % count, across < width
     total = tl.load(embedding + tl.load(inputs + stream * stride + place) * width + across, inside, 0.0)
@@ -76,11 +79,13 @@ def attend(
     size: tl.constexpr,
     span: tl.constexpr,
     block: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ) -> None:
     """One head of one item. `memory` is (streams, key_heads, slots, [key, value], size).
 
     A program reads only earlier slots than its own. So a step can store and mix in one launch; a prompt takes two.
     """
+    wait_turn(launch_pdl)
     item, head, across = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, span)
     place, key_head, inside = tl.load(slot) + item % count, head // (heads // key_heads), across < size
     own = projected + item * ((heads + 2 * key_heads) * size)
@@ -121,9 +126,18 @@ def draw_inputs(
     vocab: tl.constexpr,
     twins: tl.constexpr,
     block: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ) -> None:
     """Settle one row's token, and make it the next input of its streams."""
+    wait_turn(launch_pdl)
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     token = draw(chunk, record, row, row, row < rows, rows, tl.load(step), vocab, vocab, False, twins == 2, block)
     for twin in tl.static_range(twins):
         tl.store(inputs + (row + twin * rows) * stride + tl.load(slot) + 1, token)
+
+
+@triton.jit
+def move_on(slot: tl.tensor, step: tl.tensor, launch_pdl: tl.constexpr) -> None:
+    wait_turn(launch_pdl)
+    tl.store(slot, tl.load(slot) + 1)
+    tl.store(step, tl.load(step) + 1)

@@ -89,6 +89,23 @@ def adjust(
 
 
 @triton.jit
+def weights_of(
+    logits: tl.tensor,
+    live: tl.tensor,
+    best: tl.tensor,
+    sharpness: tl.tensor,
+    bound: tl.tensor,
+    column: tl.tensor,
+    by_count: tl.constexpr,
+    choices: tl.constexpr,
+) -> tl.tensor:
+    """1, or its weight, for each token whose gap to the best is at most `bound`."""
+    inside = live[:, None] & (column < choices)
+    gaps = (best[:, None] - tl.load(logits[:, None] + column, inside, 0.0)) * sharpness
+    return tl.where(inside & (gaps <= bound[:, None]), 1.0 if by_count else tl.exp(-gaps), 0.0)
+
+
+@triton.jit
 def mass(
     logits: tl.tensor,
     live: tl.tensor,
@@ -99,14 +116,20 @@ def mass(
     choices: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tensor:
-    """The number, or the weight, of the tokens whose gap to the best is at most `bound`."""
     total = tl.full((best.shape[0], block), 0, tl.float32)
     for start in range(0, choices, block):
-        column = start + tl.arange(0, block)[None, :]
-        inside = live[:, None] & (column < choices)
-        gaps = (best[:, None] - tl.load(logits[:, None] + column, inside, 0.0)) * sharpness
-        total += tl.where(inside & (gaps <= bound[:, None]), 1.0 if by_count else tl.exp(-gaps), 0.0)
+        total += weights_of(
+            logits, live, best, sharpness, bound, start + tl.arange(0, block)[None, :], by_count, choices
+        )
     return tl.sum(total, 1)
+
+
+@triton.jit
+def reaching(weights: tl.tensor, totals: tl.tensor, needed: tl.tensor) -> tl.tensor:
+    """The first column at which the running total is `needed`. Never one of no weight, whatever the rounding."""
+    column = tl.arange(0, weights.shape[1])[None, :]
+    reached = tl.where((weights > 0) & (totals >= needed[:, None]), column, weights.shape[1])
+    return tl.minimum(tl.min(reached, 1), tl.max(tl.where(weights > 0, column, 0), 1))
 
 
 @triton.jit
@@ -141,7 +164,7 @@ def pick(
     choices: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tensor:
-    """The first token at which the running total reaches its share. Never one of no weight, whatever the rounding."""
+    """The token at which the running total reaches its share. Among many, its block is found first."""
     temperature, top_k, top_p = tl.load(rules + TEMPERATURE), tl.load(rules + TOP_K), tl.load(rules + TOP_P)
     sharpness = 1 / tl.maximum(temperature, 1e-30)
     bound = tl.full((best.shape[0],), INFINITY, tl.float32)
@@ -152,18 +175,25 @@ def pick(
         bound = tl.minimum(bound, threshold(logits, live, best, sharpness, needed, False, choices, block))
     bound = tl.minimum(bound, tl.load(rules + WIDEST_GAP))
     share = tl.where(temperature > 0, uniform, 0.0)  # greedy takes the first of the best
-    remaining = share * mass(logits, live, best, sharpness, bound, False, choices, block)
-    reached = tl.full((best.shape[0], block), choices, tl.int32)
-    last = tl.full((best.shape[0], block), 0, tl.int32)
-    for start in range(0, choices, block):
-        column = start + tl.arange(0, block)[None, :]
-        inside = live[:, None] & (column < choices)
-        gaps = (best[:, None] - tl.load(logits[:, None] + column, inside, 0.0)) * sharpness
-        weights = tl.where(inside & (gaps <= bound[:, None]), tl.exp(-gaps), 0.0)
-        past = (weights > 0) & (tl.cumsum(weights, 1) >= remaining[:, None])
-        reached, last = tl.minimum(reached, tl.where(past, column, choices)), tl.where(weights > 0, column, last)
-        remaining -= tl.sum(weights, 1)
-    return tl.minimum(tl.min(reached, 1), tl.max(last, 1))
+    across = tl.arange(0, block)[None, :]
+    if choices <= block:
+        weights = weights_of(logits, live, best, sharpness, bound, across, False, choices)
+        token = reaching(weights, tl.cumsum(weights, 1), share * tl.sum(weights, 1))
+    else:
+        count: tl.constexpr = (choices + block - 1) // block
+        blocks = tl.arange(0, triton.next_power_of_2(count))[None, :]
+        masses = tl.full((best.shape[0], blocks.shape[1]), 0, tl.float32)
+        totals = masses  # kept by hand, since Triton 3.6 can't compile a cumsum this short
+        for index in range(count):
+            weights = weights_of(logits, live, best, sharpness, bound, index * block + across, False, choices)
+            total = tl.sum(weights, 1)[:, None]
+            masses, totals = tl.where(blocks == index, total, masses), totals + tl.where(blocks >= index, total, 0.0)
+        needed = share * tl.max(totals, 1)
+        chosen = reaching(masses, totals, needed)
+        needed -= tl.max(tl.where(blocks < chosen[:, None], totals, 0.0), 1)
+        weights = weights_of(logits, live, best, sharpness, bound, chosen[:, None] * block + across, False, choices)
+        token = chosen * block + reaching(weights, tl.cumsum(weights, 1), needed)
+    return token
 
 
 @triton.jit

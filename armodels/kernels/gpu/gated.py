@@ -1,7 +1,8 @@
 """The gated stack, its head and the draw, as one loop over time. It serves WaveNet, and each row of PixelCNN.
 
-A program takes LANES streams through every step, and shares nothing with the others. Inside the stack, activations
-stay in registers. Between the stack, the head and the draw they pass through memory, with a barrier each time.
+A program takes LANES streams through every step, and shares nothing with the others. Its pace is set by how fast one
+multiprocessor reads the weights. So they come by descriptor, and are the left side of each product: from Hopper on,
+they then go from the L2 cache to the tensor cores with no thread touching them. Activations are (features, LANES).
 """
 
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from armodels.kernels.gpu.draw import Chunk, draw
 from armodels.kernels.gpu.matrix import SMALLEST_TILE, Matrix, product, scaled, sigmoid
 
 LANES = tl.constexpr(SMALLEST_TILE)
+RUN = tl.constexpr(8)  # tensor cores give a thread rows this far apart, so it holds both halves of a gate
 
 
 class Weights(NamedTuple):
@@ -22,7 +24,7 @@ class Weights(NamedTuple):
     embedding: Tensor
     """(channels, vocab + 1, width): a step's input is the sum over its channels. The last token is the start."""
     gates: Matrix
-    """(layers x [signal, opening] x width, [delayed, present] x width)"""
+    """(layers x width / RUN x [signal, opening] x RUN, [delayed, present] x width)"""
     residuals: Matrix
     """(layers x width, width). The last layer's is zero."""
     skip: Matrix
@@ -34,14 +36,17 @@ class Weights(NamedTuple):
     earlier: Tensor
     """(channels, channels, skip_width): what a channel's head takes from the value of each channel before it."""
     offsets: Tensor
-    """(layers + 1,): where each layer's slots start in the ring."""
+    """(layers + 1,): where each layer's slots start in the ring, at place 0."""
 
 
 class State(NamedTuple):
     recent: Tensor
     """(streams, channels): each channel's latest token."""
     ring: Tensor
-    """(streams, slots, width). A layer has a slot more than its dilation, so no step reads the slot that it writes."""
+    """(streams, slots, width). A layer has a slot more than its dilation: it reads the first and writes the last.
+    All move on by one slot at each place."""
+    gated: Tensor
+    """(streams, layers x width)"""
     features: Tensor
     """(streams, skip_width)"""
     hidden: Tensor
@@ -55,6 +60,8 @@ def relu(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def run_stack(
     weights: Weights,
+    gates: tl.tensor_descriptor,
+    residuals: tl.tensor_descriptor,
     state: State,
     biases: tl.tensor,
     following: tl.tensor,
@@ -67,52 +74,40 @@ def run_stack(
     layers: tl.constexpr,
     slots: tl.constexpr,
     width: tl.constexpr,
-    skip_width: tl.constexpr,
     bias_width: tl.constexpr,
     block: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
-    """`state.features` at `place`, from `state.recent`. The gates get `biases`, `share` of the way to `following`."""
+    """`state.gated` at `place`, from `state.recent`. The gates get `biases`, `share` of the way to `following`."""
     operand: tl.constexpr = state.ring.dtype.element_ty  # type: ignore[attr-defined]
-    across, skips = tl.arange(0, width), tl.arange(0, skip_width)
-    x = tl.full((LANES, width), 0, tl.float32)
+    parts: tl.constexpr = width // block
+    across = tl.arange(0, width)[:, None]
+    x = tl.full((width, LANES), 0, tl.float32)
     for channel in tl.static_range(channels):
         token = tl.load(state.recent + stream * channels + channel, live, 0)
-        x += tl.load(weights.embedding + (channel * (vocab + 1) + token[:, None]) * width + across[None, :])
-    ring = state.ring + stream[:, None] * (slots * width) + across[None, :]
-    skip = tl.full((LANES, skip_width), 0, tl.float32)
-    for layer in tl.range(layers, num_stages=stages if block == width else 1):
-        first = tl.load(weights.offsets + layer)
-        period = tl.load(weights.offsets + layer + 1) - first
-        delayed = tl.load(ring + (first + (place + 1) % period) * width, live[:, None], 0.0)
-        present = x.to(operand)
-        tl.store(ring + (first + place % period) * width, present, live[:, None])
-        residual = tl.full((LANES, width), 0, tl.float32)
-        for start in tl.range(0, width, block, num_stages=stages):
-            part = start + tl.arange(0, block)
-            signal = gate_input(weights.gates, delayed, present, 2 * layer * width + part, width)
-            opening = gate_input(weights.gates, delayed, present, (2 * layer + 1) * width + part, width)
-            if bias_width:
-                cell, inside = 2 * layer * bias_width + part[None, :], live[:, None] & (part[None, :] < bias_width)
-                signal += between(biases + cell, following + cell, share, inside)
-                opening += between(biases + cell + bias_width, following + cell + bias_width, share, inside)
-            gated = ((2 * sigmoid(2 * signal) - 1) * sigmoid(opening)).to(operand)
-            tile = tl.load(weights.residuals.weight + (layer * width + across[None, :]) * width + part[:, None])
-            residual = product(gated, tile, residual)
-            tile = tl.load(weights.skip.weight + (skips[None, :] * layers + layer) * width + part[:, None])
-            skip = product(gated, tile, skip)
-        x += scaled(residual, weights.residuals, layer * width + across[None, :])
-    features = relu(scaled(skip, weights.skip, skips[None, :]))
-    tl.store(state.features + stream[:, None] * skip_width + skips[None, :], features.to(operand), live[:, None])
-
-
-@triton.jit
-def gate_input(
-    gates: Matrix, delayed: tl.tensor, present: tl.tensor, outputs: tl.tensor, width: tl.constexpr
-) -> tl.tensor:
-    tile = gates.weight + outputs[None, :] * (2 * width) + tl.arange(0, width)[:, None]
-    total = product(delayed, tl.load(tile), tl.full((LANES, outputs.shape[0]), 0, tl.float32))
-    return scaled(product(present, tl.load(tile + width), total), gates, outputs[None, :])
+        x += tl.load(weights.embedding + (channel * (vocab + 1) + token) * width + across)
+    ring, turn, present = state.ring + stream * (slots * width) + across, place % slots, x.to(operand)
+    for index in tl.range(layers * parts, num_stages=stages):  # one loop, so that loads run ahead across layers
+        layer, start = index // parts, index % parts * block
+        oldest = turn + tl.load(weights.offsets + layer)
+        newest = turn + tl.load(weights.offsets + layer + 1) - 1
+        delayed = tl.load(ring + tl.where(oldest < slots, oldest, oldest - slots) * width, live, 0.0)
+        both = product(gates.load([2 * index * block, 0]), delayed, None)
+        both = product(gates.load([2 * index * block, width]), present, both)
+        tl.store(ring + tl.where(newest < slots, newest, newest - slots) * width, present, live & (start == 0))
+        both = scaled(both, weights.gates, 2 * index * block + tl.arange(0, 2 * block)[:, None])
+        signal, opening = both.reshape(block // RUN, 2, RUN, LANES).permute(0, 2, 3, 1).reshape(block, LANES, 2).split()
+        part = start + tl.arange(0, block)[:, None]
+        if bias_width:
+            cell, inside = 2 * layer * bias_width + part, live & (part < bias_width)
+            signal += between(biases + cell, following + cell, share, inside)
+            opening += between(biases + cell + bias_width, following + cell + bias_width, share, inside)
+        gated = ((2 * sigmoid(2 * signal) - 1) * sigmoid(opening)).to(operand)
+        residual = product(residuals.load([layer * width, start]), gated, None)
+        tl.store(state.gated + (stream * layers + layer) * width + part, gated, live)
+        x += residual * tl.load(weights.residuals.scale + layer * width + across)
+        x += tl.load(weights.residuals.bias + layer * width + across) * (1 / parts)
+        present = x.to(operand) if parts == 1 else tl.where(start + block == width, x.to(operand), present)
 
 
 @triton.jit
@@ -121,54 +116,38 @@ def between(first: tl.tensor, second: tl.tensor, share: tl.tensor, inside: tl.te
 
 
 @triton.jit
-def head_layer(matrix: Matrix, x: tl.tensor, outputs: tl.tensor) -> tl.tensor:
-    tile = tl.load(matrix.weight + outputs[None, :] * x.shape[1] + tl.arange(0, x.shape[1])[:, None])
-    return scaled(product(x, tile, tl.full((LANES, outputs.shape[0]), 0, tl.float32)), matrix, outputs[None, :])
-
-
-@triton.jit
-def run_head(
-    weights: Weights,
-    state: State,
-    params: tl.tensor,
+def dense(
+    matrix: Matrix,
+    tiles: tl.tensor_descriptor,
+    first: tl.tensor,
+    source: tl.tensor,
     stream: tl.tensor,
     live: tl.tensor,
-    channel: tl.tensor,
-    vocab: tl.constexpr,
-    size: tl.constexpr,
-    outputs: tl.constexpr,
-    channels: tl.constexpr,
-    skip_width: tl.constexpr,
-    block: tl.constexpr,
+    inputs: tl.constexpr,
+    height: tl.constexpr,
+    depth: tl.constexpr,
     stages: tl.constexpr,
-) -> None:
-    """`params` for `channel`, from `state.features`."""
-    cells = stream[:, None] * skip_width + tl.arange(0, skip_width)[None, :]
-    features = tl.load(state.features + cells, live[:, None], 0.0)
-    for start in tl.range(0, skip_width, block, num_stages=stages):
-        part = start + tl.arange(0, block)
-        hidden = head_layer(weights.hidden, features, channel * skip_width + part)
-        for earlier in tl.static_range(channels - 1):  # the weight is zero for channels that are still to come
-            token = tl.load(state.recent + stream * channels + earlier, live, 0)
-            weight = tl.load(weights.earlier + (channel * channels + earlier) * skip_width + part)
-            hidden += (token.to(tl.float32) * (2 / (vocab - 1)) - 1)[:, None] * weight[None, :]
-        target = state.hidden + stream[:, None] * skip_width + part[None, :]
-        tl.store(target, relu(hidden).to(features.dtype), live[:, None])
-    tl.debug_barrier()
-    inputs = tl.load(state.hidden + cells, live[:, None], 0.0)
-    for start in tl.range(0, outputs, block, num_stages=stages):
-        part = start + tl.arange(0, block)
-        result = head_layer(weights.output, inputs, channel * outputs + part)
-        tl.store(params + stream[:, None] * size + part[None, :], result, live[:, None] & (part[None, :] < size))
+) -> tl.tensor:
+    """A tile's height of a layer's outputs, from `first` on. `source` is (streams, inputs)."""
+    total = tl.full((height, LANES), 0, tl.float32)
+    for start in tl.range(0, inputs, depth, num_stages=stages):
+        x = tl.load(source + stream * inputs + start + tl.arange(0, depth)[:, None], live, 0.0)
+        total = product(tiles.load([first, start]), x, total)
+    return scaled(total, matrix, first + tl.arange(0, height)[:, None])
 
 
-@triton.jit(do_not_specialize=["record_stride", "frames", "origin", "hop", "rows", "first", "last", "position"])
+@triton.jit(do_not_specialize=["record_rows", "frames", "origin", "hop", "rows", "first", "last", "position"])
 def sample(
     weights: Weights,
+    gates: tl.tensor_descriptor,
+    residuals: tl.tensor_descriptor,
+    skip: tl.tensor_descriptor,
+    hidden: tl.tensor_descriptor,
+    output: tl.tensor_descriptor,
     state: State,
     chunk: Chunk,
     record: tl.tensor,
-    record_stride: tl.tensor,
+    record_rows: tl.tensor,
     biases: tl.tensor,
     frames: tl.tensor,
     origin: tl.tensor,
@@ -189,7 +168,8 @@ def sample(
     skip_width: tl.constexpr,
     bias_width: tl.constexpr,
     block: tl.constexpr,
-    head_block: tl.constexpr,
+    height: tl.constexpr,
+    depth: tl.constexpr,
     draw_block: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
@@ -200,25 +180,39 @@ def sample(
     lane, own = tl.arange(0, LANES), LANES // twins
     row = (tl.program_id(0) * own + lane % own).to(tl.int64)
     stream, live = row + lane // own * rows, row < rows
+    streams, lives, down = stream[None, :], live[None, :], tl.arange(0, height)[:, None]
+    operand: tl.constexpr = state.ring.dtype.element_ty  # type: ignore[attr-defined]
     step = first
     while step < last:
         place, channel = (position + step - first) // channels, (position + step - first) % channels
         if channel == 0:
             frame = tl.minimum((place - origin) // hop, frames - 1)
             share = ((place - origin) % hop).to(tl.float32) / hop
-            now = biases + (stream[:, None] * frames + frame) * (2 * layers * bias_width)
+            now = biases + (streams * frames + frame) * (2 * layers * bias_width)
             following = now + tl.minimum(1, frames - 1 - frame) * (2 * layers * bias_width)
             run_stack(
-                weights, state, now, following, share, stream, live, place,
-                vocab, channels, layers, slots, width, skip_width, bias_width, block, stages,
+                weights, gates, residuals, state, now, following, share, streams, lives, place,
+                vocab, channels, layers, slots, width, bias_width, block, stages,
             )  # fmt: skip
+            tl.debug_barrier()
+            for top in range(0, skip_width, height):
+                y = dense(weights.skip, skip, top, state.gated, streams, lives, layers * width, height, depth, stages)
+                tl.store(state.features + streams * skip_width + top + down, relu(y).to(operand), lives)
         tl.debug_barrier()
-        run_head(
-            weights, state, chunk.params, stream, live, channel,
-            vocab, size, outputs, channels, skip_width, head_block, stages,
-        )  # fmt: skip
+        for top in range(0, skip_width, height):
+            start = channel * skip_width + top
+            y = dense(weights.hidden, hidden, start, state.features, streams, lives, skip_width, height, depth, stages)
+            for earlier in tl.static_range(channels - 1):  # the weight is zero for channels that are still to come
+                value = tl.load(state.recent + streams * channels + earlier, lives, 0) * (2 / (vocab - 1)) - 1
+                y += value * tl.load(weights.earlier + (channel * channels + earlier) * skip_width + top + down)
+            tl.store(state.hidden + streams * skip_width + top + down, relu(y).to(operand), lives)
         tl.debug_barrier()
-        target = record + step.to(tl.int64) * record_stride
+        for top in range(0, outputs, height):
+            start = channel * outputs + top
+            y = dense(weights.output, output, start, state.hidden, streams, lives, skip_width, height, depth, stages)
+            tl.store(chunk.params + streams * size + top + down, y, lives & (top + down < size))
+        tl.debug_barrier()
+        target = record + step.to(tl.int64) * record_rows * size
         token = draw(chunk, target, row, stream, live, rows, step, vocab, size, mixture, twins == 2, draw_block)
         tl.store(state.recent + stream * channels + channel, token, live)
         tl.debug_barrier()

@@ -40,9 +40,10 @@ def tile_size(size: int) -> int:
 
 
 @triton.jit
-def product(x: tl.tensor, weight: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + x @ weight. Triton's default for fp32 would be TF32."""
-    return tl.dot(x, weight.to(x.dtype), total, input_precision="ieee")
+def product(left: tl.tensor, right: tl.tensor, total: tl.tensor | None) -> tl.tensor:
+    """total + left @ right, with integer weights on either side. Triton's default for fp32 would be TF32."""
+    operand: tl.constexpr = right.dtype if left.dtype.is_int() else left.dtype
+    return tl.dot(left.to(operand), right.to(operand), total, input_precision="ieee")
 
 
 @triton.jit
@@ -53,4 +54,5 @@ def scaled(total: tl.tensor, matrix: Matrix, outputs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))  # one instruction each, unlike a division and `exp`
+    return root * root

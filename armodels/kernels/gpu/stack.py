@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 import triton
+from einops import rearrange
 from torch import Tensor, nn
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from armodels.core.distributions import LogisticMixture
 from armodels.core.heads import ValueHead
@@ -17,14 +19,15 @@ from armodels.kernels.gpu.runner import Runner, shared_memory
 from armodels.models.gated import GatedConfig
 
 WIDEST, WIDEST_SKIP = 256, 512  # a program holds whole activations in its registers
-LARGEST_BLOCK = 64
+TALLEST = 256
 DRAW_BLOCK = 256
 
 
 class Tiles(NamedTuple):
     block: int
     """Gates computed at once."""
-    head_block: int
+    depth: int
+    """Inputs that the layers after the stack take at once."""
     stages: int
     """Tiles of weights that are in shared memory at once, being used or on their way."""
 
@@ -33,15 +36,15 @@ def fitting_tiles(config: GatedConfig, operand: torch.dtype, shared: int) -> Ite
     """Those that should fit in `shared` bytes, best first: loads ahead of their use matter more than size."""
     width, skip_width = tile_size(config.width), tile_size(config.skip_width)
     # Without tensor cores a product is unrolled in full, and large ones overflow the registers.
-    blocks = (LARGEST_BLOCK, 32, SMALLEST_TILE) if operand == torch.float16 else (SMALLEST_TILE,)
+    sizes = (64, 32, SMALLEST_TILE) if operand == torch.float16 else (SMALLEST_TILE,)
     for stages in (3, 2, 1):
-        for block in blocks:
-            weights = min(block, width) * (5 * width + skip_width)
-            head = min(block, skip_width) * skip_width
-            biases = 4 * SMALLEST_TILE * min(block, width) * torch.float32.itemsize
-            activations = SMALLEST_TILE * max(2 * width + block, skip_width) * operand.itemsize
-            if max(stages - 1, 1) * (max(weights, head) * operand.itemsize + biases) + stages * activations <= shared:
-                yield Tiles(min(block, width), min(block, skip_width), stages)
+        for size in sizes:
+            block, depth = min(size, width), min(size, width, skip_width)
+            biases = 4 * SMALLEST_TILE * block * torch.float32.itemsize
+            stack = (5 * block + 2 * SMALLEST_TILE) * width * operand.itemsize + biases
+            head = (min(TALLEST, skip_width) + SMALLEST_TILE) * depth * operand.itemsize
+            if stages * max(stack, head) <= shared:
+                yield Tiles(block, depth, stages)
 
 
 def padded(x: Tensor, *shape: int) -> Tensor:
@@ -68,10 +71,12 @@ def pack_stack(network: Any, embedding: Tensor, bits: int) -> tuple[gated.Weight
     for channel, linear in enumerate(head.earlier, 1):
         earlier[channel] = padded(linear.get_parameter("weight").T, head.channels, skip_width)
     offsets = [offset + layer for layer, offset in enumerate(stack.offsets)]
-    outputs = triton.cdiv(head.size, min(LARGEST_BLOCK, skip_width)) * min(LARGEST_BLOCK, skip_width)
+    outputs = triton.cdiv(head.size, min(TALLEST, skip_width)) * min(TALLEST, skip_width)
+    gates = joined(stack.gates, layers, (2, width), (2, width))
+    in_runs = partial(rearrange, pattern="(l two runs run) ... -> (l runs two run) ...", l=layers, two=2)
     weights = gated.Weights(
         embedding=padded(embedding, *embedding.shape[:2], width).contiguous(),
-        gates=joined(stack.gates, layers, (2, width), (2, width)),
+        gates=Matrix(*(in_runs(part, run=gated.RUN.value).contiguous() for part in gates)),
         residuals=joined(stack.residuals, layers, (1, width), (1, width)),
         skip=joined([stack.skip], 1, (1, skip_width), (layers, width)),
         hidden=joined(head.hidden, head.channels, (1, skip_width), (1, skip_width)),
@@ -93,6 +98,7 @@ class StackRunner(Runner):
         self.state = gated.State(
             recent=zeros(self.streams, head.channels),
             ring=zeros(self.streams, slots, width, dtype=operand),
+            gated=zeros(self.streams, config.layers * width, dtype=operand),
             features=zeros(self.streams, skip_width, dtype=operand),
             hidden=zeros(self.streams, skip_width, dtype=operand),
         )
@@ -108,6 +114,7 @@ class StackRunner(Runner):
             "slots": slots,
             "width": width,
             "skip_width": skip_width,
+            "height": min(TALLEST, skip_width),
             "draw_block": min(DRAW_BLOCK, tile_size(head.size)),
         }
 
@@ -124,12 +131,10 @@ class StackRunner(Runner):
         self, first: int, last: int, position: int, record: Tensor | None, biases: Tensor | None, origin: int, hop: int
     ) -> None:
         """As `gated.sample`."""
-        launch = partial(
-            gated.sample[(triton.cdiv(self.streams, SMALLEST_TILE),)],
-            self.weights,
+        arguments = (
             self.state,
             self.chunk,
-            *((self.latest, 0) if record is None else (record, record.stride(0))),
+            *((self.latest, 0) if record is None else (record, self.rows)),
             *((self.latest, 1) if biases is None else (biases.contiguous(), biases.shape[1])),
             origin,
             hop,
@@ -137,15 +142,25 @@ class StackRunner(Runner):
             first,
             last,
             position,
-            bias_width=0 if biases is None else self.bias_width,
-            **self.constants,
-            num_warps=8,
-            num_stages=1,  # only the loops that ask for it load ahead
         )
-        while len(self.tiles) > 1:
+        weights, width, height = self.weights, self.constants["width"], self.constants["height"]
+        matrices = (weights.gates, weights.residuals, weights.skip, weights.hidden, weights.output)
+        while True:
+            tiles = self.tiles[0]
+            shapes = [[2 * tiles.block, width], [width, tiles.block], *[[height, tiles.depth]] * 3]
             try:
-                launch(**self.tiles[0]._asdict())
+                gated.sample[(triton.cdiv(self.streams, SMALLEST_TILE),)](
+                    weights,
+                    *map(TensorDescriptor.from_tensor, (matrix.weight for matrix in matrices), shapes),
+                    *arguments,
+                    bias_width=0 if biases is None else self.bias_width,
+                    **self.constants,
+                    **tiles._asdict(),
+                    num_warps=4,
+                    num_stages=1,  # only the loops that ask for it load ahead
+                )
                 return
             except triton.OutOfResources:  # another version of Triton may lay shared memory out otherwise
+                if len(self.tiles) == 1:
+                    raise
                 del self.tiles[0]
-        launch(**self.tiles[0]._asdict())

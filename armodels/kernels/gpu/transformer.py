@@ -12,12 +12,13 @@ from armodels.kernels.gpu import blocks
 from armodels.kernels.gpu.graphs import Graphs
 from armodels.kernels.gpu.linear import Norm, linear
 from armodels.kernels.gpu.matrix import Matrix, operand_type, pack, tile_size
+from armodels.kernels.gpu.overlap import overlaps
 from armodels.kernels.gpu.runner import Runner
 from armodels.models.transformer import Transformer
 
 MOST_ITEMS = 2048  # inputs of a prompt that go through the weights at once
 ATTENTION_TILE = 8192
-DRAW_BLOCK = 4096
+DRAW_BLOCK = 8192
 WIDEST, WIDEST_HEAD = 1 << 15, 512  # a program holds a whole row of each
 
 
@@ -56,7 +57,7 @@ class TransformerRunner(Runner):
         self.x, self.normed = floats(items, config.width), operands(items, config.width)
         self.projected = floats(items, (config.heads + 2 * config.key_heads) * config.head_size)
         self.mixed, self.hidden = operands(items, config.heads * config.head_size), operands(items, config.hidden_size)
-        self.graphs = Graphs(network.device)
+        self.graphs, self.early = Graphs(network.device), overlaps(network.device)
 
     @staticmethod
     def pack(network: Transformer, bits: int) -> Weights:
@@ -110,10 +111,9 @@ class TransformerRunner(Runner):
         linear(self._read(network, 1), self._norm(network.norm), self.weights.head, self.chunk.params, "set")
         blocks.draw_inputs[(self.rows,)](
             self.chunk, self.latest, self.inputs, self.slot, self.feed.step, self.rows, self.inputs.stride(0),
-            vocab, self.twins, block, num_warps=max(1, block // 256), num_stages=1,
+            vocab, self.twins, block, launch_pdl=self.early, num_warps=min(32, max(1, block // 256)), num_stages=1,
         )  # fmt: skip
-        self.slot += 1
-        self.feed.step += 1
+        blocks.move_on[(1,)](self.slot, self.feed.step, launch_pdl=self.early, num_warps=1)
 
     def _read(self, network: Any, count: int) -> Tensor:
         """Take each stream's next `count` inputs through the blocks."""
@@ -121,7 +121,7 @@ class TransformerRunner(Runner):
         x, projected, mixed, hidden = (part[:items] for part in (self.x, self.projected, self.mixed, self.hidden))
         blocks.embed[(items,)](
             self.inputs, weight_of(network.embedding), weight_of(network.positions), self.labels, x, self.slot, count,
-            self.inputs.stride(0), config.width, tile_size(config.width),
+            self.inputs.stride(0), config.width, tile_size(config.width), launch_pdl=self.early,
         )  # fmt: skip
         span = tile_size(config.head_size)
         for block, layer, memory in zip(network.blocks, self.weights.layers, self.memory, strict=True):
@@ -131,7 +131,7 @@ class TransformerRunner(Runner):
                     projected, weight_of(block.attention.query_norm), weight_of(block.attention.key_norm),
                     network.rotations, memory, mixed, self.slot, count, self.slots, stores, mixes, config.norm_eps,
                     network.context, config.heads, config.key_heads, config.head_size, span, ATTENTION_TILE // span,
-                    num_warps=8,
+                    launch_pdl=self.early, num_warps=8,
                 )  # fmt: skip
             linear(mixed, None, layer.output, x, "add")
             linear(x, self._norm(block.feed_forward_norm), layer.up, hidden, config.activation)
