@@ -56,7 +56,11 @@ class AudioCodec(Codec):
         return self.from_signal(self.waveform(value)[None, None, None])[0]
 
     def decode(self, tokens: Tensor) -> Tensor:
-        return self.to_signal(tokens[None])[0, 0, 0]
+        return self._levels.to(tokens.device).index_select(0, tokens.long())
+
+    @cached_property
+    def _levels(self) -> Tensor:
+        return self.to_signal(torch.arange(1 << self.bits)[None]).flatten()
 
     def decoder(self) -> Decoder:
         return SampleDecoder(self)

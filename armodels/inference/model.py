@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from armodels import models
 from armodels.codecs.base import Codec
@@ -185,7 +184,9 @@ class Model:
         parts = [[row.prompt] for row in request.rows]
         for row, tokens in chunks:
             parts[row.index].append(tokens)
-        rows = [torch.cat(part) for part in parts]
+        lengths = [len(row.prompt) + row.drawn for row in request.rows]
+        padded = torch.zeros(len(parts), max(lengths), dtype=torch.long)
+        rows = [torch.cat(part, out=row[:length]) for part, row, length in zip(parts, padded, lengths, strict=True)]
         prompt_lengths = torch.tensor([len(row.prompt) for row in request.rows])
         if self.codec.kind == "text":
             values = [
@@ -200,8 +201,8 @@ class Model:
             return torch.where(torch.arange(scores.shape[1]) >= prompt_lengths[:, None], scores, 0).double().sum(1)
 
         return Samples(
-            tokens=pad_sequence(rows, batch_first=True),
-            lengths=torch.tensor([len(row) for row in rows]),
+            tokens=padded,
+            lengths=torch.tensor(lengths),
             prompt_lengths=prompt_lengths,
             values=values,
             reasons=[row.reason or "length" for row in request.rows],

@@ -66,7 +66,7 @@ class Engine(ABC):
 
     @abstractmethod
     def advance(self, noise: Tensor, forced: Tensor, record: Tensor | None = None) -> Tensor:
-        """The next (batch, steps) tokens, from `job.start` on. All arguments and the result are on the CPU.
+        """The next (batch, steps) tokens, from `job.start` on. All is on the CPU, though `noise` need not be.
 
         `noise` is (batch, steps, DRAWS). `forced` (batch, steps) holds prompt tokens, and FREE elsewhere. `record`
         (batch, steps, head.size) receives each distribution's parameters, after guidance and before other controls.

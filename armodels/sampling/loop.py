@@ -22,7 +22,7 @@ from armodels.sampling.precision import rounded
 from armodels.sampling.stopping import Reason, Rule
 
 CHUNK_SECONDS = 0.05  # short enough for streaming, stop rules and Ctrl-C; long enough to hide the loop's own cost
-CHUNK_TOKENS = 1 << 18
+CHUNK_TOKENS = 1 << 20
 FUSED_ROWS = 384  # more rows than this at once would take more memory, and be no faster
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 PROMPT_SPREAD = 32  # rows share a batch if their prompts differ by this much, or by what they will draw
@@ -42,15 +42,17 @@ class Row:
 
     def take(self, tokens: Tensor, position: int) -> Tensor:
         """The part of a chunk, which starts at `position`, that is new and belongs to this row."""
-        new = tokens[max(0, len(self.prompt) - position) : self.end - position]
+        # With a thousand rows, slicing and `len` would cost more than a GPU's sampling.
+        first, last, size = max(0, self.prompt.numel() - position), self.end - position, tokens.numel()
+        new = tokens[first:last] if first or last < size else tokens
         for count, token in enumerate(new.tolist() if self.rules else (), 1):
             self.reason = next(filter(None, (rule(token) for rule in self.rules)), None)
             if self.reason:
                 new = new[:count]
                 break
-        if self.reason is None and position + len(tokens) >= self.end:
+        if self.reason is None and size >= last:
             self.reason = "length"
-        self.drawn += len(new)
+        self.drawn += new.numel()
         return new
 
 
@@ -80,10 +82,10 @@ class Sampler:
             stop = min(position + steps, max(row.end for _, row in live))
             forced = torch.full((len(rows), stop - position), FREE)
             for slot, prompt in enumerate(prompts):
-                if len(prompt) > position:
+                if prompt.numel() > position:
                     forced[slot, : len(prompt) - position] = prompt[position:stop]
             began = time.perf_counter()
-            tokens = engine.advance(uniform(self.seed, indices, position, stop), forced)
+            tokens = engine.advance(uniform(self.seed, indices, position, stop, network.device), forced).unbind()
             fitting = int(steps * CHUNK_SECONDS / (time.perf_counter() - began + 1e-9))
             for slot, row in live:
                 yield row, row.take(tokens[slot], position)
