@@ -7,12 +7,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from armodels.core.errors import UserError
 from armodels.core.options import Options
-
-T = TypeVar("T", bound=Options)
 
 
 @contextmanager
@@ -95,7 +93,7 @@ def _value(text: str, literal: bool) -> Any:
     return text
 
 
-def simple_command(
+def simple_command[T: Options](
     options: type[T], about: str | None, act: Callable[[T], None], aliases: dict[str, str] | None = None
 ) -> None:
     """Run `act` on the process's arguments."""

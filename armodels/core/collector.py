@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,10 +18,15 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _skip_last_passes() -> None:
+    if "triton" not in sys.modules:  # its bindings would print each object that is left as a leak
+        gc.freeze()
+
+
 @contextmanager
 def starting_process() -> Iterator[None]:
     """For the imports of a process that armodels owns. A user's own may count on finalisers at exit."""
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_passes)
     with collector_paused():
         yield
         gc.freeze()

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-Made = TypeVar("Made")
 SPOT_CHECKS = 16
 
 _kept: WeakKeyDictionary[nn.Module, tuple[Hashable, dict[Hashable, Any]]] = WeakKeyDictionary()
@@ -33,7 +32,7 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def derived(network: nn.Module, key: Hashable, make: Callable[[], Made]) -> Made:
+def derived[Made](network: nn.Module, key: Hashable, make: Callable[[], Made]) -> Made:
     """`make()`, or what it gave last time. The result mustn't refer to `network` itself."""
     own = (chain(module._parameters.values(), module._buffers.values()) for module in network.modules())
     stamp = _stamp([tensor for tensor in chain.from_iterable(own) if tensor is not None])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from torch import Tensor
 from armodels.core.errors import UserError
 from armodels.training.settings import TrainerSettings
 
-T = TypeVar("T")
 PATIENCE = timedelta(days=1)  # the others wait while rank 0 encodes data; a dead rank is noticed at once regardless
 
 
@@ -31,7 +30,7 @@ class World:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def once(self, work: Callable[[], T]) -> T:
+    def once[T](self, work: Callable[[], T]) -> T:
         """Rank 0 does `work`, and every rank gets its result or its error."""
         if self.size == 1:
             return work()
@@ -46,7 +45,7 @@ class World:
             raise outcome[1]
         return outcome[0]
 
-    def leader_first(self, work: Callable[[], T]) -> T:
+    def leader_first[T](self, work: Callable[[], T]) -> T:
         """Every rank does `work`, the others after rank 0 has filled the caches."""
         done: list[T] = []
         self.once(lambda: done.append(work()))

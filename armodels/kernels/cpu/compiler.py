@@ -7,14 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numba.core import caching, event
 
 from armodels.files.places import cache_folder
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they can do without reference counts, which threads would fight over.
 OPTIONS: dict[str, Any] = {
@@ -27,12 +25,12 @@ njit: Any = numba.njit
 _compiling = threading.Lock()
 
 
-def routine(function: Function) -> Function:
+def routine[Function: Callable[..., Any]](function: Function) -> Function:
     """A part of a kernel. It can't be called from Python."""
     return cast(Function, njit(no_cpython_wrapper=True, forceinline=False, **OPTIONS)(function))
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A routine small enough, or with arguments large enough, that a call would cost more than a copy."""
     return cast(Function, njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS)(function))
 
@@ -111,5 +109,5 @@ class Kernel:
         return True
 
 
-def kernel(name: str) -> Callable[[Function], Function]:
+def kernel[Function: Callable[..., Any]](name: str) -> Callable[[Function], Function]:
     return cast(Any, partial(Kernel, name))

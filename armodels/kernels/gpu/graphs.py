@@ -4,14 +4,13 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from armodels.core.collector import collector_paused
 
 Work = Callable[[], None]
-Kept = TypeVar("Kept")
 SHELF_SIZE = 2  # each entry holds a whole cache
 
 _capturing = threading.Lock()
@@ -77,7 +76,7 @@ class Shelf:
     def __init__(self) -> None:
         self.idle: dict[Hashable, Any] = {}
 
-    def lend(self, borrower: object, key: Hashable, make: Callable[[], Kept]) -> Kept:
+    def lend[Kept](self, borrower: object, key: Hashable, make: Callable[[], Kept]) -> Kept:
         """What was kept under `key`, or else `make()`. It comes back when `borrower` is gone."""
         kept = self.idle.pop(key, None)
         if kept is None:
