@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.generative import gated_pixelcnn
 from benchmarks.gpu_rows.shapes import GUIDANCE, LABELS, Figures, rate, shapes_for
 
 VOCODER_SAMPLES = 200  # its cost for each is constant
@@ -37,9 +38,7 @@ def vocoder(arguments: Namespace) -> Figures:
 @torch.no_grad()
 def generative(arguments: Namespace) -> Figures:
     """Images a second, at the setting whose one pass is fastest."""
-    package = sys.modules["pytorch_generative"] = types.ModuleType("pytorch_generative")  # skips its trainer's imports
-    package.__path__ = [str(checkout(arguments, "pytorch_generative") / "pytorch_generative")]
-    shapes, kind = shapes_for(arguments), import_module("pytorch_generative.models").GatedPixelCNN
+    shapes, kind = shapes_for(arguments), gated_pixelcnn(checkout(arguments, "pytorch_generative"))
     settings = []
     for layout in (torch.contiguous_format, torch.channels_last):
         peer = kind(n_gated=shapes.pixelcnn["layers"], gated_channels=shapes.pixelcnn["width"]).eval()

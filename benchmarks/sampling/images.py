@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import types
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import torch
 from armodels.codecs.image import ImageCodec
 from armodels.codecs.vq import VQCodec
 from armodels.models.vqvae import VQVAEConfig
+from benchmarks.generative import gated_pixelcnn
 from benchmarks.sampling.measure import Contender, Row, among, race, random_model
 
 PIXELCNN = {"layers": 10, "width": 128, "skip_width": 128}
@@ -34,10 +34,7 @@ def pixelcnn(_: Namespace) -> Iterator[Row]:
 
 
 def generative_settings(checkout: Path) -> dict[str, tuple[Any, torch.dtype]]:
-    # The package's own __init__ imports its trainer's dependencies, which sampling doesn't need.
-    package = sys.modules["pytorch_generative"] = types.ModuleType("pytorch_generative")
-    package.__path__ = [str(checkout / "pytorch_generative")]
-    peer = import_module("pytorch_generative.models").GatedPixelCNN(n_gated=10, gated_channels=128).eval()
+    peer = gated_pixelcnn(checkout)(n_gated=10, gated_channels=128).eval()
     peer(torch.zeros(1, 1, 28, 28))  # it learns its image size from its first input
     layouts = {"": torch.contiguous_format, ", channels last": torch.channels_last}
     return {

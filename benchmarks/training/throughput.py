@@ -1,12 +1,9 @@
 """Training tokens a second at equal size, with fused AdamW and the same precision on both sides."""
 
 import copy
-import sys
-import types
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 
 import numpy as np
 import torch
@@ -19,6 +16,7 @@ from armodels.inference.sizing import count_parameters
 from armodels.training.allocator import keeping_memory
 from armodels.training.lightning import fast_at_bf16
 from armodels.training.parallel import compile_in_place
+from benchmarks.generative import gated_pixelcnn
 from benchmarks.sampling.measure import Contender, Row, among, race
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -110,9 +108,7 @@ def wavenet(arguments: Namespace) -> Iterator[Row]:
 def pixelcnn(arguments: Namespace) -> Iterator[Row]:
     if arguments.pytorch_generative is None:
         raise FileNotFoundError("it needs --pytorch-generative CHECKOUT")
-    package = sys.modules["pytorch_generative"] = types.ModuleType("pytorch_generative")  # skips its trainer's imports
-    package.__path__ = [str(arguments.pytorch_generative / "pytorch_generative")]
-    kind = import_module("pytorch_generative.models").GatedPixelCNN
+    kind = gated_pixelcnn(arguments.pytorch_generative)
     tokens = torch.randint(2, (8, 784), device=DEVICE)
     images = tokens.view(-1, 1, 28, 28).float()
     ours = models.build("pixelcnn", {"layers": 10, "width": 128, "skip_width": 128}, Domain(2, "pixels", (28, 28, 1)))
