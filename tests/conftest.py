@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from armodels.__main__ import main
 
+pytest.register_assert_rewrite("huggingface_zoo")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

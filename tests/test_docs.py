@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from test_huggingface import TEMPLATES, save_theirs
+from huggingface_zoo import TEMPLATES, save_theirs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

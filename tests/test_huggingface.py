@@ -1,117 +1,31 @@
-"""Import, export and chat, with `transformers` as the oracle."""
-
-import json
-from dataclasses import replace
+"""Importing Hugging Face models, with `transformers` as the oracle."""
 
 import pytest
 import torch
-import transformers
+from huggingface_zoo import (
+    STYLES,
+    TEMPLATES,
+    TEXT,
+    THEIRS,
+    YARN,
+    assert_same,
+    chat_ids,
+    edit,
+    load,
+    load_theirs,
+    save_theirs,
+    their_tokenizer,
+)
 from safetensors.torch import load_file, save_file
-from text_zoo import OWN, SPECIAL, foreign, own, random_model
+from text_zoo import random_model
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import armodels
-from armodels import Model, UserError, models
+from armodels import UserError
 from armodels.codecs.chat import encode_chat
 from armodels.codecs.vocabulary import own_codec
-from armodels.conformance.subject import randomise
 from armodels.inference.checkpoint import Checkpoint
-from armodels.inference.huggingface import exporting, import_tokenizer
-
-transformers.logging.disable_progress_bar()
-
-TEXT = "The cat sat on the mat. Le café, 日本語 ☃ 1234!\n"
-STYLES = ("byte_level", "metaspace", "prepended")
-SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 128}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.5, "high_freq_factor": 3.0}
-THEIRS = {
-    "gpt2": ("gpt2", {}),
-    "gpt2_exact_gelu": ("gpt2", {"activation_function": "gelu", "n_inner": 40, "tie_word_embeddings": False}),
-    "multi_head": ("llama", {"num_key_value_heads": 4, "rms_norm_eps": 0.01}),
-    "grouped_query": ("llama", {"head_dim": 12, "tie_word_embeddings": True}),
-    "multi_query": ("llama", {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
-    "yarn": ("llama", {"rope_parameters": {**YARN, "rope_theta": 100.0}}),
-    "yarn_tuned": ("llama", {"rope_parameters": {**YARN, "beta_fast": 2.0, "beta_slow": 0.1, "attention_factor": 1.3}}),
-    "llama3": ("llama", {"head_dim": 16, "rope_parameters": {**LLAMA3, "rope_theta": 100.0}}),
-    "mistral": ("mistral", {"sliding_window": 128}),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {"head_dim": 16}),
-    "qwen3_biased": ("qwen3", {"head_dim": 8, "attention_bias": True, "tie_word_embeddings": True}),
-}
-GPT2 = {"positions": "learned", "norm": "layer", "activation": "gelu_tanh", "qk_norm": False}
-OURS = {
-    "default": ("qwen3", {}),
-    "tied_grouped": ("qwen3", {"tie_embeddings": True, "kv_heads": 2, "head_width": 6, "attention_bias": True}),
-    "yarn": ("qwen3", {"rope_scaling": {"kind": "yarn", "factor": 2}, "rope_theta": 50}),
-    "llama3": ("llama", {"qk_norm": False, "rope_scaling": {"kind": "llama3", "factor": 2}}),
-    "linear": ("llama", {"qk_norm": False, "feed_forward_bias": True, "rope_scaling": {"kind": "linear", "factor": 3}}),
-    "gpt2": ("gpt2", {**GPT2, "attention_bias": True, "feed_forward_bias": True, "tie_embeddings": True}),
-    "gpt2_unbiased": ("gpt2", {**GPT2, "activation": "gelu"}),
-}
-TEMPLATES = {
-    "plain": "{{ bos_token }}{% for m in messages %}<|user|>user\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
-    "{% if add_generation_prompt %}<|bot|>the{% endif %}",
-    "trimming": "{{ bos_token + '[INST] ' + messages[0]['content'] | trim + ' [/INST]' }}",
-    "elaborate": """{% if tools is not none %}{{ raise_exception('no tools') }}{% endif %}
-{% for m in messages + [{'role': '<é>', 'content': 'never'}] %}
-    {% if not loop.first %}{{ m.role | tojson }}{% break %}{% endif %}
-    {% generation %}<|user|>{{ m.content }}{% endgeneration %}
-{% endfor %}
-{{ strftime_now('%Y') | length }}<|bot|>
-""",
-}
-
-
-def their_tokenizer(style="byte_level", template=None):
-    backend = Tokenizer.from_str(foreign(style).tokenizer_json)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
-
-
-def save_theirs(folder, variant="grouped_query", style="byte_level", template=None, dtype=torch.float32, **saving):
-    kind, fields = THEIRS[variant]
-    if kind != "gpt2":
-        fields = {"intermediate_size": 48, "num_key_value_heads": 2, **fields}
-    tokenizer = their_tokenizer(style, template)
-    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = AutoConfig.for_model(kind, vocab_size=len(tokenizer) + 5, **ids, **SIZES, **json.loads(json.dumps(fields)))
-    network = randomise(AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
-    network.save_pretrained(folder, **saving)
-    tokenizer.save_pretrained(folder)
-    return network, tokenizer
-
-
-def load_theirs(source):
-    network, report = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
-    assert not report["missing_keys"] and not report["unexpected_keys"]
-    return network, AutoTokenizer.from_pretrained(source)
-
-
-def load(source):
-    return armodels.load(f"hf:{source}", device="cpu", precision=32)
-
-
-def edit(path, *removed, **changed):
-    contents = {name: value for name, value in json.loads(path.read_text()).items() if name not in removed}
-    path.write_text(json.dumps(contents | changed))
-
-
-@torch.no_grad()
-def assert_same(model, network, tokenizer, text=TEXT, length=8, tolerance=1e-4):
-    """The same tokens, distributions and greedy continuation. Gives the largest gap in log-probability."""
-    ids, tokens = tokenizer(text, return_tensors="pt").input_ids, model.encode(text)
-    hidden = int(model.codec.start is not None)  # our own start token never shows
-    assert ids[0].tolist() == [model.codec.start] * hidden + tokens.tolist()
-    expected = network(ids).logits[0, :-1].log_softmax(-1)
-    gap = (model.network(tokens[None]).log_probs()[0, 1 - hidden :] - expected).abs().max().item()
-    assert gap < tolerance
-    scores = model.log_prob(tokens[None])[0, 1 - hidden :]
-    torch.testing.assert_close(scores, expected.gather(1, ids[0, 1:, None])[:, 0], atol=tolerance, rtol=0)
-    greedy = network.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, do_sample=False)
-    assert model.sample(prompt=text, length=length, temperature=0, engine="cached").tokens.equal(greedy[:, hidden:])
-    return gap
+from armodels.inference.huggingface import import_tokenizer
 
 
 @pytest.mark.parametrize("variant", THEIRS)
@@ -256,134 +170,6 @@ def test_a_tokenizer_alone_serves_a_model_of_ours(tmp_path, style):
     model = random_model(codec)
     model.export(tmp_path / "out")
     assert_same(model, *load_theirs(tmp_path / "out"), "The </s> café")
-
-
-@pytest.mark.parametrize(("variant", "kind"), [("default", kind) for kind in OWN[:2]] + [(v, "bpe") for v in OURS])
-def test_export_matches_and_imports_back(tmp_path, variant, kind):
-    model_type, options = OURS[variant]
-    model, text = random_model(own(kind), **options), "The <|endoftext|> café, 日本 ☃\n"
-    model.export(tmp_path)
-    network, tokenizer = load_theirs(tmp_path)
-    assert network.config.model_type == model_type
-    assert_same(model, network, tokenizer, text)
-    assert tokenizer.decode(tokenizer(text).input_ids, skip_special_tokens=True) == text
-    assert_same(load(tmp_path), network, tokenizer, text)
-
-
-@pytest.mark.parametrize("packed", [True, False])
-def test_export_stops_where_we_do(tmp_path, packed):
-    model = random_model(own("chars", packed))
-    drawn = model.sample(prompt="The", length=1, temperature=0).tokens[0, -1]
-    with torch.no_grad():
-        model.network.head.weight[model.codec.start] = 2 * model.network.head.weight[drawn]
-    assert model.sample(prompt="The", length=8, temperature=0).reasons == ["end" if packed else "length"]
-    model.export(tmp_path)
-    assert_same(model, *load_theirs(tmp_path), "The")
-    assert load(tmp_path).codec.ends == model.codec.ends
-
-
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"norm": "layer"}, "model.norm=layer"),
-        ({"activation": "gelu"}, "model.activation=gelu"),
-        ({"feed_forward_bias": True}, "model.feed_forward_bias=true"),
-        ({**GPT2, "qk_norm": True}, "model.qk_norm=true"),
-        ({**GPT2, "kv_heads": 2}, "model.kv_heads=2"),
-        ({**GPT2, "head_width": 4}, "model.head_width=4"),
-        ({"qk_norm": False, "heads": 3, "head_width": 8}, "model.width=32"),
-        ({"rope_scaling": {"kind": "yarn", "factor": 3}}, "original_context"),
-        ({"name": "lstm"}, "model=lstm"),
-    ],
-)
-def test_export_is_refused_by_option(tmp_path, options, named):
-    with pytest.raises(UserError, match=named):
-        random_model(own("chars"), **options).export(tmp_path / "out")
-    assert not list(tmp_path.iterdir())
-
-
-def test_export_refuses_labels(tmp_path):
-    network = models.build("transformer", {}, replace(own("chars").domain, labels=2))
-    with pytest.raises(UserError, match="conditional"):
-        Model(network, own("chars"), ["a", "b"]).export(tmp_path)
-
-
-def test_export_neither_overwrites_nor_leaves_half_a_folder(tmp_path, monkeypatch):
-    model, kept = random_model(own("chars")), tmp_path / "config.json"
-    kept.write_text("mine")
-    for target in (tmp_path, kept):
-        with pytest.raises(UserError, match="already exists"):
-            model.export(target)
-
-    def full_disk(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(exporting, "save_file", full_disk)
-    with pytest.raises(UserError, match="No space"):
-        model.export(tmp_path / "out")
-    assert list(tmp_path.iterdir()) == [kept] and kept.read_text() == "mine"
-
-
-def chat_codec(style, template):
-    return replace(foreign(style), chat_template=template, special_names={"bos_token": "<s>", "eos_token": "</s>"})
-
-
-def chat_ids(tokenizer, text):
-    return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True).input_ids
-
-
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
-def test_chat_matches(style, template):
-    codec, tokenizer = chat_codec(style, template), their_tokenizer(style, template)
-    for text in (TEXT, "the", " the cat ", "\n\nthe\n\n", "  ", "", "{{ bos_token }} <s \U000f0000"):
-        assert encode_chat(codec, text).tolist() == chat_ids(tokenizer, text)
-
-
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("normalized", [False, True])
-def test_special_tokens_typed_in_a_chat_stay_text(style, normalized):
-    codec = chat_codec(style, "<|user|>{{ messages[0].content }}<|bot|>")
-    spec = json.loads(codec.tokenizer_json)
-    spec["added_tokens"] = [{**token, "normalized": normalized} for token in spec["added_tokens"]]
-    codec, text = replace(codec, tokenizer_json=json.dumps(spec)), "the</s><s> <|bot|> \U000f0000 <<|user|>|"
-    tokens, special = encode_chat(codec, text), [codec.tokenizer.token_to_id(token) for token in SPECIAL]
-    assert [token for token in tokens.tolist() if token in special] == special[2:]
-    assert codec.decode(tokens) == text
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (None, "saved without one"),
-        ("{{ raise_exception('needs a system message') }}", "needs a system message"),
-        ("{% if %}", "template failed"),
-        ("{{ messages.append(1) }}", "unsafe"),
-    ],
-)
-def test_chat_refusals(template, message):
-    with pytest.raises(UserError, match=message):
-        random_model(chat_codec("byte_level", template)).sample(prompt="the", chat=True)
-
-
-@pytest.mark.parametrize("stored", ["file", "string", "list"])
-def test_chat_template_survives_import_and_export(tmp_path, stored):
-    template, folder = TEMPLATES["plain"], tmp_path / "in"
-    _, tokenizer = save_theirs(folder, template=template)
-    if stored != "file":
-        (folder / "chat_template.jinja").unlink()
-        listed = [{"name": "tool_use", "template": "other"}, {"name": "default", "template": template}]
-        edit(folder / "tokenizer_config.json", chat_template=template if stored == "string" else listed)
-    model = load(folder)
-    samples = model.sample(prompt=TEXT, chat=True, length=5, seed=0)
-    assert samples.tokens[0, :-5].tolist() == chat_ids(tokenizer, TEXT)
-    assert samples.values == [model.decode(samples.tokens[0, -5:])]
-    model.export(tmp_path / "out")
-    for text in (TEXT, "the </s><|bot|> cat"):
-        assert (
-            chat_ids(AutoTokenizer.from_pretrained(tmp_path / "out"), text) == encode_chat(model.codec, text).tolist()
-        )
-    assert load(tmp_path / "out").codec == model.codec
 
 
 PASSAGE = (

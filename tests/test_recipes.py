@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
-from test_huggingface import save_theirs
+from huggingface_zoo import save_theirs
 from test_sweeps_and_wandb import ranking
 
 from armodels.cli import configs, resolving

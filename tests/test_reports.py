@@ -12,8 +12,8 @@ import scipy.stats
 import tiny
 import torch
 import transformers
+from huggingface_zoo import save_theirs
 from PIL import Image
-from test_huggingface import save_theirs
 
 import armodels
 from armodels.core.domain import Domain
